@@ -1,0 +1,25 @@
+"""Give an exported ONNX language model an n-gram memory, with no training.
+
+Each name is imported on first use, so that a verb loads only the libraries that it needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ngm_onnx.errors import NgmError as NgmError
+from ngm_onnx.errors import naming_extras
+
+if TYPE_CHECKING:
+    pass
+
+_MODULE_OF: dict[str, str] = {
+}
+
+__all__ = ["NgmError", *_MODULE_OF]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with naming_extras():
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

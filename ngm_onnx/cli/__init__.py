@@ -1,0 +1,44 @@
+"""The command line. Each verb is a module with `add(verbs)`, and imports nothing heavy until it runs."""
+
+import argparse
+import importlib.util
+import json
+import signal
+import sys
+from collections.abc import Sequence
+
+from ngm_onnx.cli.shared import as_text
+from ngm_onnx.errors import NgmError, naming_extras
+
+VERBS = ("export", "inspect", "transform", "verify", "generate", "eval", "tune", "bench", "index")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb. Returns 0 on success and 1 on a refusal or a failed check; wrong usage exits with 2."""
+    parser = argparse.ArgumentParser(
+        prog="ngm-onnx",
+        description="Give an exported ONNX language model an n-gram memory, with no training.",
+        epilog="example: ngm-onnx transform model.onnx   (ngm-onnx VERB --help has one for each verb)",
+    )
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+    for name in VERBS:
+        if importlib.util.find_spec(f"{__name__}.{name}"):  # WIP
+            importlib.import_module(f"{__name__}.{name}").add(verbs)
+    args = parser.parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        with naming_extras():
+            reply = args.run(args)
+        if args.json:
+            print(json.dumps(reply.data, default=str))
+        else:
+            print(as_text(reply.text))
+    except (NgmError, OSError) as error:
+        print("error: " + as_text(" ".join(str(error).splitlines())), file=sys.stderr)
+        if args.json:
+            print(json.dumps({"error": str(error)}))
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0 if reply.ok else 1

@@ -1,0 +1,62 @@
+"""What the verbs have in common: their options, their reply, and safe printing."""
+
+import argparse
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Verbs: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Reply(NamedTuple):
+    """A verb's result: `data` for --json, `text` for a person, and whether to exit with 0."""
+
+    data: dict[str, Any]
+    text: str
+    ok: bool = True
+
+
+def verb(
+    verbs: Verbs, name: str, run: Callable[[argparse.Namespace], Reply], summary: str, example: str
+) -> argparse.ArgumentParser:
+    """Add a verb, with --json and an example in its help."""
+    parser = verbs.add_parser(
+        name,
+        help=summary,
+        description=summary[0].upper() + summary[1:] + ".",
+        epilog=f"example:\n  ngm-onnx {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """The model to run, and where."""
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file or its folder")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+
+
+def add_output_folder(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("-o", "--output", metavar="DIR", help=f"default: {default}")
+    parser.add_argument("--force", action="store_true", help="replace an output that this verb wrote")
+
+
+def integers(text: str) -> tuple[int, ...]:
+    """An option's value such as 1,14."""
+    return tuple(int(part) for part in text.split(","))
+
+
+def as_text(text: str) -> str:
+    """Escape control characters, so that a model's or a file's text cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    """Rows as left-aligned columns."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

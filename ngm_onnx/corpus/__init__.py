@@ -1,0 +1,1 @@
+"""The suffix-array index of a corpus: read, build, query, sample."""

@@ -1,0 +1,1 @@
+"""onnx_ir passes that splice a subgraph in at the places found."""

@@ -1,0 +1,1 @@
+"""Running a decoder: providers, cache, sampling, drafting."""

@@ -1,0 +1,1 @@
+"""The mathematics, in onnxscript. Names carry shapes: B rows, S new tokens, T all tokens, W window, E width."""
