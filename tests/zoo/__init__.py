@@ -1,0 +1,39 @@
+"""Tiny random models, put through the real exporters on first use and kept under `.cache/zoo/`.
+
+    from tests import zoo
+    zoo.checkpoint("llama")            # a Hugging Face folder
+    zoo.model("llama", "genai-int4")   # an .onnx file, in a folder with its configs and tokenizer
+
+Treat what they return as read-only. Delete `.cache/zoo/` after changing a recipe.
+"""
+
+import shutil
+from pathlib import Path
+
+from tests.zoo.architectures import ARCHITECTURES, PRETRAINED, save_checkpoint
+from tests.zoo.cache import CACHE, built_once
+from tests.zoo.forms import FORMS
+
+__all__ = ["ARCHITECTURES", "FORMS", "PRETRAINED", "checkpoint", "copy", "model"]
+
+
+def checkpoint(arch) -> Path:
+    """The PyTorch weights, config and tokenizer of a name in ARCHITECTURES or PRETRAINED."""
+    if arch in PRETRAINED:
+        from huggingface_hub import snapshot_download
+
+        patterns = ["*.json", "merges.txt", "model.safetensors"]
+        return Path(snapshot_download(PRETRAINED[arch], allow_patterns=patterns, ignore_patterns="*/*"))
+    return built_once(CACHE / "zoo" / arch, lambda folder: save_checkpoint(arch, folder))
+
+
+def model(arch, form="optimum") -> Path:
+    """The graph of that architecture as a name in FORMS exports it."""
+    folder = built_once(CACHE / "zoo" / f"{arch}-{form}", lambda folder: FORMS[form](arch, folder))
+    return min(folder.rglob("*.onnx"))
+
+
+def copy(arch, form, folder) -> Path:
+    """Like `model`, but in a new `folder` that the caller may change."""
+    graph, source = model(arch, form), CACHE / "zoo" / f"{arch}-{form}"
+    return Path(shutil.copytree(source, folder)) / graph.relative_to(source)

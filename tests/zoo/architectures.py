@@ -1,0 +1,108 @@
+"""Four-layer models with seeded random weights, and the tokenizer that they share."""
+
+import itertools
+import zlib
+
+VOCABULARY, WIDTH, LAYERS = 512, 64, 4
+PAD, BOS, EOS = 0, 1, 2
+WINDOW = 8
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+_MLP = {"intermediate_size": 96}
+_GROUPED = {**_MLP, "num_key_value_heads": 2}
+_WIDE_HEADS = {**_GROUPED, "head_dim": 32}  # not hidden_size / heads
+_EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA = {**_WIDE_HEADS, **_ALTERNATING, "query_pre_attn_scalar": 32}
+
+# name: (model_type, what differs from _COMMON)
+ARCHITECTURES = {
+    "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
+    "llama-big-vocabulary": ("llama", {**_GROUPED, "tie_word_embeddings": True, "vocab_size": 70_000}),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", {**_WIDE_HEADS, "tie_word_embeddings": True}),
+    "qwen3-moe": ("qwen3_moe", {**_WIDE_HEADS, **_EXPERTS, "num_experts": 4}),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": WINDOW}),
+    "gemma2": ("gemma2", _GEMMA),
+    "gemma3": ("gemma3_text", _GEMMA),
+    "phi2": ("phi", {**_MLP, "partial_rotary_factor": 0.5}),
+    "phi3": ("phi3", {**_GROUPED, "original_max_position_embeddings": 1024}),
+    "granite": (
+        "granite",
+        {**_GROUPED, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.25},
+    ),
+    "gpt2": ("gpt2", {}),
+    "gpt-neox": ("gpt_neox", _MLP),
+    "falcon": ("falcon", {}),
+    "opt": ("opt", {"ffn_dim": 96}),
+    "bloom": ("bloom", {}),
+    "lfm2": ("lfm2", {**_GROUPED, "layer_types": ["conv", "conv", "full_attention", "conv"]}),
+    "olmo2": ("olmo2", _GROUPED),
+    "cohere": ("cohere", _GROUPED),
+    "gptj": ("gptj", {"rotary_dim": 8}),
+    "gpt-bigcode": ("gpt_bigcode", {}),
+    "stablelm": ("stablelm", {**_GROUPED, "partial_rotary_factor": 0.5}),
+    "mpt": ("mpt", {}),
+    "opt-projected": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 32}),
+    "opt-post-norm": ("opt", {"ffn_dim": 96, "do_layer_norm_before": False}),
+    "bert": ("bert", _MLP),
+}
+
+PRETRAINED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "distilgpt2": "distilbert/distilgpt2",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
+
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def save_checkpoint(arch, folder):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+    model_type, settings = ARCHITECTURES[arch]
+    auto = AutoModelForMaskedLM if arch == "bert" else AutoModelForCausalLM
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(zlib.crc32(arch.encode()))
+        model = auto.from_config(AutoConfig.for_model(model_type, **_COMMON | settings))
+        # The usual initial values would hide faults: flat logits, zero biases, a zero row for padding.
+        for weight in model.parameters():
+            weight.copy_(0.1 * torch.randn_like(weight) + (weight if weight.ndim == 1 else 0))
+        model.get_input_embeddings().weight.mul_(3)
+    model.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+
+
+def _tokenizer():
+    """Byte-level BPE: three special tokens, every byte, and pairs of common letters."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import GPT2TokenizerFast
+
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokens = special + sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = list(itertools.product("Ġetaoinshrdlcumw", "etaoinshrdlcumwf"))[: VOCABULARY - len(tokens)]
+    tokens += map("".join, merges)
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    return GPT2TokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=special[PAD],
+        bos_token=special[BOS],
+        eos_token=special[EOS],
+        chat_template=_CHAT_TEMPLATE,
+    )
