@@ -10,9 +10,16 @@ from ngm_onnx.errors import NgmError as NgmError
 from ngm_onnx.errors import naming_extras
 
 if TYPE_CHECKING:
-    pass
+    from ngm_onnx.corpus.build import build_index as build_index
+    from ngm_onnx.corpus.build import build_index_from_ids as build_index_from_ids
+    from ngm_onnx.corpus.index import Index as Index
+    from ngm_onnx.corpus.texts import read_documents as read_documents
 
 _MODULE_OF: dict[str, str] = {
+    "Index": "corpus.index",
+    "build_index": "corpus.build",
+    "build_index_from_ids": "corpus.build",
+    "read_documents": "corpus.texts",
 }
 
 __all__ = ["NgmError", *_MODULE_OF]

@@ -45,6 +45,18 @@ def add_output_folder(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--force", action="store_true", help="replace an output that this verb wrote")
 
 
+def add_fields(parser: argparse.ArgumentParser) -> None:
+    """Which parts of a JSON line are its text, as `args.fields`."""
+    parser.add_argument(
+        "--field",
+        dest="fields",
+        action="extend",
+        type=lambda names: names.split(","),
+        metavar="NAME",
+        help="the JSON Lines fields to read, such as question,answer; default: the usual ones",
+    )
+
+
 def integers(text: str) -> tuple[int, ...]:
     """An option's value such as 1,14."""
     return tuple(int(part) for part in text.split(","))

@@ -1,0 +1,242 @@
+"""Questions to a corpus: how often, what comes next, and where. Queries by token ids need only numpy."""
+
+import functools
+import gzip
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ngm_onnx.corpus import layout
+from ngm_onnx.corpus.suffixes import Ids, Suffixes
+from ngm_onnx.corpus.tokens import Tokenizer, encode, load_tokenizer
+from ngm_onnx.errors import NgmError
+from ngm_onnx.folders import StrPath
+
+_FREQUENT = 4096  # rows; the followers of a match this frequent are worth keeping
+
+
+class Next(NamedTuple):
+    """What follows the last `length` tokens of a context: `total` tokens, commonest first."""
+
+    length: int
+    total: int
+    tokens: NDArray[np.int64]
+    counts: NDArray[np.int64]
+
+    def probability(self, token: int) -> float:
+        """The token's share of the followers; 0 where there are none."""
+        return float(self.counts[self.tokens == token].sum() / max(self.total, 1))
+
+
+class Guess(NamedTuple):
+    """The commonest follower of the last `length` tokens of a context, which occur `total` times."""
+
+    length: int
+    total: int
+    token: int
+    share: float
+
+
+class Step(NamedTuple):
+    """One token of a continuation."""
+
+    token_id: int
+    matched_length: int
+    probability: float
+
+
+class Hit(NamedTuple):
+    """A document that holds a phrase, and the token at which the first of its occurrences starts."""
+
+    document: int
+    name: str
+    occurrences: int
+    position: int
+    snippet: str
+
+
+class Found(NamedTuple):
+    """All the occurrences of a phrase, the number of documents that hold it, and the first of those."""
+
+    occurrences: int
+    documents: int
+    hits: list[Hit]
+
+
+class Index:
+    """A memory-mapped index that `build_index` wrote. A phrase or a context is a text or token ids."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        header = layout.Header.read(self.path)
+        self.fingerprint = header.fingerprint
+        self.vocab_size = header.vocab_size
+        self.num_tokens = header.num_tokens
+        self.num_documents = header.num_documents
+        self._suffixes = Suffixes(self.path, self.vocab_size)
+        self._tally_once = functools.lru_cache(maxsize=512)(self._tally)
+
+    @property
+    def num_bytes(self) -> int:
+        """The size on disk."""
+        return sum(file.stat().st_size for file in self.path.iterdir())
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The index's own copy of the tokenizer that it was built with."""
+        return load_tokenizer(self.path)
+
+    def encode(self, phrase: str | Ids) -> Ids:
+        """A text's token ids. Ids pass through."""
+        return encode(self.tokenizer, phrase) if isinstance(phrase, str) else phrase
+
+    def decode(self, ids: Ids) -> str:
+        return self.tokenizer.decode([int(id_) for id_ in ids], skip_special_tokens=False)
+
+    def tokens(self) -> NDArray[np.int32]:
+        """The corpus in reading order, as a new array: `[S, *document, S, *document, ..., S]`.
+
+        The separator S is `vocab_size`, so it sorts after every token.
+        """
+        return self._slice(0, self.num_tokens + self.num_documents + 1)
+
+    def order(self) -> NDArray[np.int32]:
+        """The positions `p` from 1 to `len(tokens()) - 1`, as a new array, sorted by what precedes them.
+
+        The sort key is `tokens[p - 1], tokens[p - 2], ..., tokens[0]`; it runs on through separators.
+        `tokens[p]` is that context's follower, or the separator where a document ends.
+        """
+        return self._positions(range(len(self._suffixes.offsets)))
+
+    def count(self, phrase: str | Ids) -> int:
+        """Occurrences inside documents, overlapping ones included. The empty phrase counts the tokens."""
+        key = self._suffixes.key(self.encode(phrase))
+        return len(self._suffixes.find(key)) if key else self.num_tokens
+
+    def count_batch(self, phrases: Sequence[str | Ids]) -> NDArray[np.int64]:
+        """`count` for many phrases, of any lengths, searched together."""
+        counts = self._suffixes.count_each([self.encode(phrase) for phrase in phrases])
+        return np.minimum(counts, self.num_tokens)  # only the empty phrase has more rows
+
+    def next(self, context: str | Ids, n: int | None = None) -> Next:
+        """The exact distribution of the next token.
+
+        By default this is the ∞-gram: what follows the longest suffix of the context that has a follower.
+        With `n`, it is what follows the last `n - 1` tokens, which may be nothing.
+        """
+        ids, suffixes = self.encode(context), self._suffixes
+        if n is not None:
+            if n < 1:
+                raise NgmError(f"the order n must be at least 1, not {n}")
+            length = min(n - 1, len(ids))
+            return self._next(length, suffixes.find(suffixes.key(ids[len(ids) - length :])))
+        reach = 16  # a query costs what its match does, however long the context
+        while True:
+            key = suffixes.key(ids[-reach:])
+            length, rows = suffixes.longest(key)
+            if length < reach:
+                break
+            reach *= 8
+        while not (found := self._next(length, rows)).total:
+            length, rows = suffixes.widen(key, rows)
+        return found
+
+    def next_batch(self, contexts: Sequence[str | Ids], n: int | None = None) -> list[Next]:
+        """`next` for each context."""
+        return [self.next(context, n) for context in contexts]
+
+    def guess(self, ids: Ids, *, max_length: int = 16, samples: int = 32) -> Guess | None:
+        """A fast, bounded `next` for drafting; None if not even the last token has a follower.
+
+        It looks at the last `max_length` ids, and at no more than `samples` evenly spaced occurrences.
+        `total` includes occurrences that end a document; `share` is among the followers seen.
+        """
+        suffixes = self._suffixes
+        key = suffixes.key(ids[-max_length:])
+        length, rows = suffixes.longest(key)
+        while length:
+            seen = Counter(suffixes.followers(rows[:: -(-len(rows) // samples)]).tolist())
+            seen.pop(self.vocab_size, None)
+            if seen:
+                token = max(seen, key=seen.__getitem__)
+                return Guess(length, len(rows), token, seen[token] / seen.total())
+            length, rows = suffixes.widen(key, rows)
+        return None
+
+    def probabilities(self, context: str | Ids, continuation: str | Ids, n: int | None = None) -> list[Step]:
+        """Each token of a continuation in turn, with the probability that `next` gives it."""
+        before = list(self.encode(context))
+        if isinstance(context, str) and isinstance(continuation, str):
+            # A token can span the join, and some tokenizers put a space before a text of its own.
+            ids = list(self.encode(context + continuation))
+            while ids[: len(before)] != before:
+                before.pop()
+        else:
+            ids = [*before, *self.encode(continuation)]
+        steps = []
+        for token in ids[len(before) :]:
+            found = self.next(before, n)
+            steps.append(Step(int(token), found.length, found.probability(token)))
+            before.append(token)
+        return steps
+
+    def generate(
+        self, prompt: str | Ids = (), max_new_tokens: int = 64, n: int | None = None, seed: int | None = None
+    ) -> list[int]:
+        """New ids sampled from `next`. At a fixed order it stops where nothing follows."""
+        ids, random = list(self.encode(prompt)), np.random.default_rng(seed and abs(seed))
+        start = len(ids)
+        while len(ids) - start < max_new_tokens and (found := self.next(ids, n)).total:
+            ids.append(
+                int(found.tokens[found.counts.cumsum().searchsorted(random.integers(found.total) + 1)])
+            )
+        return ids[start:]
+
+    def search(self, phrase: str | Ids, limit: int = 10, margin: int = 12) -> Found:
+        """The first `limit` documents that hold a phrase, each with `margin` tokens on either side of it."""
+        ids = self.encode(phrase)
+        if not len(ids):
+            raise NgmError("the phrase to search for is empty")
+        starts, names = self._documents
+        positions = np.sort(self._positions(self._suffixes.find(self._suffixes.key(ids)))) - len(ids)
+        firsts = positions.searchsorted(starts)
+        documents = np.flatnonzero(np.diff(firsts))
+        hits = []
+        for number in documents[:limit].tolist():
+            start, end, at = int(starts[number]), int(starts[number + 1]) - 1, int(positions[firsts[number]])
+            snippet = self.decode(self._slice(max(start, at - margin), min(end, at + len(ids) + margin)))
+            hits.append(
+                Hit(number, names[number], int(firsts[number + 1] - firsts[number]), at - start, snippet)
+            )
+        return Found(len(positions), len(documents), hits)
+
+    @functools.cached_property
+    def _documents(self) -> tuple[NDArray[np.int32], list[str]]:
+        names = json.loads(gzip.decompress((self.path / layout.NAMES).read_bytes()))
+        return np.fromfile(self.path / layout.STARTS, np.int32), names
+
+    def _slice(self, start: int, stop: int) -> NDArray[np.int32]:
+        size, width = len(self._suffixes.offsets) + 1, self._suffixes.width
+        backwards = self._suffixes.tokens_at(slice((size - stop) * width, (size - start) * width, width))
+        return backwards[::-1].astype(np.int32)
+
+    def _positions(self, rows: range) -> NDArray[np.int32]:
+        offsets = self._suffixes.offsets
+        return (len(offsets) + 1 - offsets[rows.start : rows.stop] // self._suffixes.width).view(np.int32)
+
+    def _next(self, length: int, rows: range) -> Next:
+        tokens, counts = (self._tally_once if len(rows) >= _FREQUENT else self._tally)(rows)
+        return Next(length, int(counts.sum()), tokens, counts)
+
+    def _tally(self, rows: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        followers, counts = np.unique(self._suffixes.followers(rows), return_counts=True)
+        real = followers.searchsorted(self.vocab_size)
+        commonest = (-counts[:real]).argsort(kind="stable")
+        tokens, counts = followers[commonest].astype(np.int64), counts[commonest]
+        tokens.flags.writeable = counts.flags.writeable = False  # they may be handed out again
+        return tokens, counts

@@ -1,0 +1,217 @@
+import json
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from ngm_onnx import Index, NgmError, build_index, build_index_from_ids
+from ngm_onnx.cli import main
+from ngm_onnx.corpus import layout
+
+
+@pytest.fixture
+def make(tmp_path, word_tokenizer):
+    def make(documents, vocab_size=10):
+        named = [(f"doc {number}", ids) for number, ids in enumerate(documents)]
+        return build_index_from_ids(named, word_tokenizer(vocab_size), tmp_path / "index", force=True)
+
+    return make
+
+
+def ends(documents, phrase):
+    """By brute force: each occurrence's document, and the place just after it."""
+    return [
+        (number, end)
+        for number, ids in enumerate(documents)
+        for end in range(len(phrase), len(ids) + 1)
+        if ids[end - len(phrase) : end] == phrase
+    ]
+
+
+def followers(documents, context):
+    return Counter(
+        documents[number][end] for number, end in ends(documents, context) if documents[number][end:]
+    )
+
+
+def longest(documents, context):
+    return next(context[cut:] for cut in range(len(context) + 1) if followers(documents, context[cut:]))
+
+
+def as_counter(found):
+    assert found.total == found.counts.sum()
+    assert (np.diff(found.counts) <= 0).all()
+    return Counter(dict(zip(found.tokens.tolist(), found.counts.tolist(), strict=True)))
+
+
+@pytest.mark.parametrize("vocab_size", [3, 258, 65_534, 65_535, 70_000])
+@pytest.mark.parametrize("seed", range(3))
+def test_every_query_agrees_with_brute_force(make, vocab_size, seed):
+    rng = random.Random(seed)
+    # Ids that share bytes would show a match that starts inside a token.
+    alphabet = [id_ for id_ in (0, vocab_size - 1, 1, 256, 65_536) if id_ < vocab_size][: 5 - seed]
+    documents = [rng.choices(alphabet, k=rng.choice([0, 1, 2, 5, 30])) for _ in range(12)]
+    documents += [rng.choices(alphabet, k=140), [0] * 20, []]
+    documents += [ids[: rng.randint(0, len(ids))] for ids in rng.sample(documents, 5)]
+    rng.shuffle(documents)
+    index = make(documents, vocab_size)
+
+    joined = [id_ for ids in documents for id_ in ids]
+    unseen = [2, -1, vocab_size, vocab_size + 1, 2**24, 2**32]
+    phrases = [[], *documents]
+    for _ in range(120):
+        phrase = joined[rng.randrange(len(joined)) :][: rng.choice([1, 2, 3, 5, 8, 20])]
+        if rng.random() < 0.3:
+            phrase[rng.randrange(len(phrase))] = rng.choice(unseen)
+        phrases.append(phrase)
+
+    counts = [len(ends(documents, phrase)) if phrase else len(joined) for phrase in phrases]
+    assert [index.count(phrase) for phrase in phrases] == counts
+    assert index.count_batch(phrases).tolist() == counts
+    for phrase, found in zip(phrases, index.next_batch(phrases), strict=True):
+        match = longest(documents, phrase)
+        assert (found.length, as_counter(found)) == (len(match), followers(documents, match))
+        for n in (1, 2, 4):
+            context = phrase[max(0, len(phrase) - n + 1) :]
+            assert as_counter(index.next(np.array(phrase, int), n)) == followers(documents, context)
+
+        guess, match = index.guess(phrase, max_length=6, samples=1000), longest(documents, phrase[-6:])
+        assert (guess is None) == (not match)
+        if guess:
+            seen = followers(documents, match)
+            assert (guess.length, guess.total) == (len(match), len(ends(documents, match)))
+            assert seen[guess.token] == max(seen.values())
+            assert guess.share == seen[guess.token] / seen.total()
+        if phrase:
+            expected = {}
+            for number, end in ends(documents, phrase):
+                expected.setdefault(number, []).append(end - len(phrase))
+            hits = index.search(phrase, limit=99).hits
+            assert [hit[:4] for hit in hits] == [
+                (n, f"doc {n}", len(at), at[0]) for n, at in expected.items()
+            ]
+
+    tokens = [vocab_size] + [id_ for ids in documents for id_ in [*ids, vocab_size]]
+    assert index.tokens().tolist() == tokens
+    assert index.order().tolist() == sorted(range(1, len(tokens)), key=lambda p: tokens[:p][::-1])
+
+
+def test_a_frequent_match_is_exact_and_its_guess_is_close(make):
+    ids = np.random.default_rng(0).choice([1, 2, 3], 9000, p=[0.7, 0.2, 0.1]).tolist()
+    index = make([ids])
+    for _ in range(2):  # the second answer comes from the cache
+        assert as_counter(index.next([9, 1])) == followers([ids], [1])
+    guess = index.guess([9, 1], samples=200)
+    assert (guess.length, guess.total, guess.token) == (1, ids.count(1), 1)
+    assert guess.share == pytest.approx(0.7, abs=0.1)
+
+
+def test_samples_follow_the_counts(make):
+    index = make([[1, 2]] * 3 + [[1, 3]])
+    drawn = Counter(tuple(index.generate([1], n=2, seed=seed)) for seed in range(400))
+    assert set(drawn) == {(2,), (3,)}
+    assert drawn[2,] == pytest.approx(300, abs=30)
+    assert len(index.generate([1], 9)) == 9
+
+
+@pytest.mark.parametrize("vocab_size", [10, 70_000])
+def test_size_is_at_most_eight_bytes_a_token(make, vocab_size):
+    index = make(np.random.default_rng(0).integers(vocab_size, size=(100, 100)), vocab_size)
+    assert index.num_bytes - (index.path / layout.TOKENIZER).stat().st_size <= 8 * index.num_tokens
+
+
+def test_refusals_leave_nothing_behind(make, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "MAX_TOKENS", 20)
+    for documents, message in [
+        ([[], []], "no text"),
+        ([[10]], "outside"),
+        ([[1] * 9] * 3, "at most 20 tokens"),
+    ]:
+        with pytest.raises(NgmError, match=message):
+            make(documents)
+    assert [path.name for path in tmp_path.iterdir()] == ["words 10"]
+
+
+def test_an_index_never_replaces_its_sources(make):
+    index = make([[1]])
+    with pytest.raises(NgmError, match="holds the source"):
+        build_index(index.path / layout.HEADER, index.path, index.path, force=True)
+
+
+def test_damaged_files_are_refused(make):
+    folder, rng = make([[1, 2, 3], [2, 3]]).path, random.Random(0)
+    for file in sorted(set(folder.iterdir()) - {folder / ".ngm_onnx"}):
+        whole = file.read_bytes()
+        damaged = [b"", whole + b"x", b"[]", b"{}"]
+        for at in rng.choices(range(len(whole)), k=60):
+            damaged += [
+                whole[:at],
+                whole[:at] + bytes([whole[at] ^ rng.choice([1, 4, 128])]) + whole[at + 1 :],
+            ]
+        for content in damaged:
+            file.write_bytes(content)
+            with pytest.raises(NgmError):
+                Index(folder)
+        file.unlink()
+        with pytest.raises(NgmError, match=file.name):
+            Index(folder)
+        file.write_bytes(whole)
+    assert Index(folder).count([2, 3]) == 2
+
+
+def test_another_format_version_is_named(make):
+    header = make([[1]]).path / layout.HEADER
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
+    with pytest.raises(NgmError, match="format 99"):
+        Index(header.parent)
+
+
+def test_queries_by_id_need_only_numpy(make):
+    script = (
+        "import sys; sys.modules.update(tokenizers=None, pydivsufsort=None, huggingface_hub=None)\n"
+        "from ngm_onnx import Index; print(Index(sys.argv[1]).next([1]).tokens)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, make([[1, 2]]).path]).strip() == b"[2]"
+
+
+def test_the_verbs(tmp_path, word_tokenizer, capsys):
+    def run(action, *args):
+        assert main(["index", action, *map(str, args)]) == 0
+        text = capsys.readouterr().out
+        assert main(["index", action, *map(str, args), "--json"]) == 0
+        return text, json.loads(capsys.readouterr().out)
+
+    texts, index = tmp_path / "my téxts", tmp_path / "index"
+    texts.mkdir()
+    (texts / "a.jsonl").write_text('{"q": "w1 w2", "a": "w3"}\n{"q": "w4 w1", "a": "w2 w5"}\n')
+    (texts / "b.txt").write_text("w1 w2 w3 w6")
+    (texts / "c.png").write_bytes(b"\x89PNG\0")
+    tokenizer = word_tokenizer(10).parent
+
+    text, built = run("build", texts, "--tokenizer", tokenizer, "-o", index, "--field", "q,a", "--force")
+    assert (built["num_documents"], built["num_tokens"], len(built["skipped"])) == (3, 11, 1)
+    assert "11 tokens" in text
+    assert run("count", index, "w1 w2") == ("3\n", {"count": 3, "token_ids": [1, 2]})
+
+    text, found = run("next", index, "w9 w1 w2", "--top", 1, "--continuation", " w3 w6")
+    assert (found["matched_length"], found["count"], found["distinct"]) == (2, 3, 2)
+    assert found["next"] == [{"token_id": 3, "token": "w3", "count": 2, "probability": 2 / 3}]
+    assert found["probability"] == 2 / 3
+    assert "0.6667" in text
+    assert run("next", index, "w9 w1 w2", "--n", 4)[1]["next"] == []
+
+    text, found = run("search", index, "w2 w3", "--limit", 1)
+    assert (found["count"], found["documents"]) == (2, 2)
+    assert [(hit["name"], hit["snippet"]) for hit in found["hits"]] == [
+        (f"{texts / 'a.jsonl'}:1", "w1 w2 w3")
+    ]
+    assert "a.jsonl:1" in text
+
+    text, sample = run("generate", index, "w4", "--max-new-tokens", 3)
+    assert (text, sample["token_ids"]) == ("w4 w1 w2 w5\n", [1, 2, 5])
+
+    assert main(["index", "count", str(texts), "w1"]) == 1
+    assert "is not an index" in capsys.readouterr().err
