@@ -122,7 +122,10 @@ def run(
         for index, layer in enumerate(stack):
             hooks.enter_context(layer.register_forward_hook(partial(after_layer, index)))
         swapped = {f"{_embedding_name(model)}.weight": table}
-        arguments["use_cache"] = False
+        arguments |= {
+            "attention_mask": torch.ones(1, len(e), dtype=torch.long).to(e.device),
+            "use_cache": False,
+        }
         output = torch.func.functional_call(model, swapped, kwargs=arguments, tie_weights=False)
     return Result(output.logits[0], states)
 

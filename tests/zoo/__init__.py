@@ -8,9 +8,17 @@ Treat what they return as read-only. Delete `.cache/zoo/` after changing a recip
 """
 
 import shutil
+from functools import partial
 from pathlib import Path
 
-from tests.zoo.architectures import ARCHITECTURES, PRETRAINED, save_checkpoint
+from tests.zoo import genai
+from tests.zoo.architectures import (
+    ARCHITECTURES,
+    NEEDS_TRANSFORMERS_5,
+    PRETRAINED,
+    save_checkpoint,
+    save_text_decoder,
+)
 from tests.zoo.cache import CACHE, built_once
 from tests.zoo.forms import FORMS
 
@@ -18,13 +26,19 @@ __all__ = ["ARCHITECTURES", "FORMS", "PRETRAINED", "checkpoint", "copy", "model"
 
 
 def checkpoint(arch) -> Path:
-    """The PyTorch weights, config and tokenizer of a name in ARCHITECTURES or PRETRAINED."""
+    """The Hugging Face folder of a name in ARCHITECTURES or PRETRAINED, or of smolvlm-decoder."""
     if arch in PRETRAINED:
         from huggingface_hub import snapshot_download
 
         patterns = ["*.json", "merges.txt", "model.safetensors"]
         return Path(snapshot_download(PRETRAINED[arch], allow_patterns=patterns, ignore_patterns="*/*"))
-    return built_once(CACHE / "zoo" / arch, lambda folder: save_checkpoint(arch, folder))
+    if arch == "smolvlm-decoder":
+        save = partial(save_text_decoder, checkpoint("smolvlm"))
+    elif arch in NEEDS_TRANSFORMERS_5:
+        save = partial(genai.call, save_checkpoint, arch)
+    else:
+        save = partial(save_checkpoint, arch)
+    return built_once(CACHE / "zoo" / arch, save)
 
 
 def model(arch, form="optimum") -> Path:

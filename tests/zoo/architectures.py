@@ -23,18 +23,41 @@ _WIDE_HEADS = {**_GROUPED, "head_dim": 32}  # not hidden_size / heads
 _EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 _ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA = {**_WIDE_HEADS, **_ALTERNATING, "query_pre_attn_scalar": 32}
+_MROPE = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
+_QWEN3_VL = {
+    "text_config": {**_COMMON, **_WIDE_HEADS, "rope_scaling": _MROPE},
+    "vision_config": {**_VISION, "deepstack_visual_indexes": []},
+}
+_QWEN3_5 = {
+    "text_config": {
+        **_COMMON,
+        **_WIDE_HEADS,
+        "rope_parameters": {**_MROPE, "rope_theta": 1e4, "partial_rotary_factor": 1.0},
+        "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+        **{f"linear_num_{kind}_heads": 2 for kind in ("key", "value")},
+        **{f"linear_{kind}_head_dim": 16 for kind in ("key", "value")},
+    },
+    "vision_config": _VISION,
+}
 
 # name: (model_type, what differs from _COMMON)
 ARCHITECTURES = {
     "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
     "llama-big-vocabulary": ("llama", {**_GROUPED, "tie_word_embeddings": True, "vocab_size": 70_000}),
+    "llama-loud": ("llama", _GROUPED),  # a residual stream whose squares overflow fp16
+    "llama-narrow-cache": ("llama", {**_MLP, "num_key_value_heads": 1}),  # two layers hold one embedding
     "qwen2": ("qwen2", _GROUPED),
+    "qwen2-windowed": (
+        "qwen2",
+        {**_GROUPED, "use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 0},
+    ),
     "qwen3": ("qwen3", {**_WIDE_HEADS, "tie_word_embeddings": True}),
     "qwen3-moe": ("qwen3_moe", {**_WIDE_HEADS, **_EXPERTS, "num_experts": 4}),
     "mistral": ("mistral", {**_GROUPED, "sliding_window": WINDOW}),
-    "gemma2": ("gemma2", _GEMMA),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 1e4}),  # Optimum drops this cap
     "gemma3": ("gemma3_text", _GEMMA),
-    "phi2": ("phi", {**_MLP, "partial_rotary_factor": 0.5}),
+    "phi2": ("phi", {**_MLP, "num_attention_heads": 2, "partial_rotary_factor": 0.5}),
     "phi3": ("phi3", {**_GROUPED, "original_max_position_embeddings": 1024}),
     "granite": (
         "granite",
@@ -46,6 +69,8 @@ ARCHITECTURES = {
     "opt": ("opt", {"ffn_dim": 96}),
     "bloom": ("bloom", {}),
     "lfm2": ("lfm2", {**_GROUPED, "layer_types": ["conv", "conv", "full_attention", "conv"]}),
+    "qwen3-vl": ("qwen3_vl", _QWEN3_VL),
+    "qwen3.5": ("qwen3_5", _QWEN3_5),
     "olmo2": ("olmo2", _GROUPED),
     "cohere": ("cohere", _GROUPED),
     "gptj": ("gptj", {"rotary_dim": 8}),
@@ -56,6 +81,8 @@ ARCHITECTURES = {
     "opt-post-norm": ("opt", {"ffn_dim": 96, "do_layer_norm_before": False}),
     "bert": ("bert", _MLP),
 }
+
+NEEDS_TRANSFORMERS_5 = {"qwen3.5"}
 
 PRETRAINED = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -71,19 +98,39 @@ _CHAT_TEMPLATE = (
 
 def save_checkpoint(arch, folder):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+    import transformers
 
     model_type, settings = ARCHITECTURES[arch]
-    auto = AutoModelForMaskedLM if arch == "bert" else AutoModelForCausalLM
+    if "vision_config" in settings:
+        auto = transformers.AutoModelForImageTextToText
+    else:
+        auto = transformers.AutoModelForMaskedLM if arch == "bert" else transformers.AutoModelForCausalLM
+        settings = _COMMON | settings
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(zlib.crc32(arch.encode()))
-        model = auto.from_config(AutoConfig.for_model(model_type, **_COMMON | settings))
+        model = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings))
         # The usual initial values would hide faults: flat logits, zero biases, a zero row for padding.
         for weight in model.parameters():
             weight.copy_(0.1 * torch.randn_like(weight) + (weight if weight.ndim == 1 else 0))
         model.get_input_embeddings().weight.mul_(3)
+        for name, weight in model.named_parameters():
+            if arch == "llama-loud" and name.split(".")[-2] in ("embed_tokens", "o_proj", "down_proj"):
+                weight.mul_(500)
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
+
+
+def save_text_decoder(source, folder):
+    """The Llama inside SmolVLM, as a checkpoint of its own: no exporter here takes the whole model."""
+    import transformers
+
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(source)
+    settings = whole.config.text_config.to_dict() | {"pad_token_id": 2}
+    decoder = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | {"num_hidden_layers": 0}))
+    decoder.model, decoder.lm_head = whole.model.text_model, whole.lm_head
+    decoder.config.num_hidden_layers = len(decoder.model.layers)
+    decoder.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
 
 
 def _tokenizer():

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.zoo import genai, optimum
+from tests.zoo import dynamo, genai, optimum, web
 
 FORMS = {
     "optimum": optimum.export,
@@ -10,12 +10,20 @@ FORMS = {
     "optimum-encoder": partial(optimum.export, task="fill-mask"),
     "optimum-fp16": partial(optimum.export, dtype="fp16"),
     "optimum-opset14": partial(optimum.export, opset=14),
-    "optimum-o2": partial(optimum.export, optimize="O2"),
-    "optimum-o3": partial(optimum.export, optimize="O3"),
+    "optimum-o2": partial(optimum.optimize, level="O2"),
+    "optimum-o3": partial(optimum.optimize, level="O3"),
+    "optimum-int8": optimum.quantize,
+    "optimum-merged": optimum.merge,
+    "dynamo": dynamo.export,
+    "dynamo-functions": partial(dynamo.export, functions=True),
+    "dynamo-nocache": partial(dynamo.export, cache=False),
+    "transformers-js": web.build,
     "genai-fp32": genai.build,
     "genai-fp16": partial(genai.build, precision="fp16", provider="cuda"),
     "genai-int4": partial(genai.build, precision="int4"),
     "genai-last-logits": partial(genai.build, prune_lm_head=True),
     "genai-embeds": partial(genai.build, exclude_embeds=True),
+    "genai-unwindowed": partial(genai.build, windowed_kv_cache=False),
+    "genai-int8-cache": genai.build_with_int8_cache,
     "genai-paged": partial(genai.build, precision="fp16", provider="cuda", use_paged_attention=True),
 }

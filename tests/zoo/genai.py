@@ -1,39 +1,45 @@
-"""onnxruntime-genai's model builder, started once in its own environment and kept for further models."""
+"""onnxruntime-genai's model builder, in a process of its own environment that starts once and is kept."""
 
-import atexit
+import io
 import json
-import subprocess
+import runpy
+import sys
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
+from pathlib import Path
 
 from tests import zoo
+from tests.worker import Worker
+from tests.zoo.architectures import LAYERS
 from tests.zoo.cache import builder_python
-
-_SERVE = """
-import contextlib, json, runpy, sys, traceback
-for line in sys.stdin:
-    sys.argv[1:] = json.loads(line)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
-        print(json.dumps(None), flush=True)
-    except Exception:
-        print(json.dumps(traceback.format_exc()), flush=True)
-"""
-
-
-@cache
-def _builder():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([builder_python(), "-c", _SERVE], text=True, **pipes)
-    atexit.register(process.communicate)
-    return process
 
 
 def build(arch, folder, precision="fp32", provider="cpu", **options):
     with tempfile.TemporaryDirectory() as scratch:
         arguments = ["-i", zoo.checkpoint(arch), "-o", folder, "-p", precision, "-e", provider, "-c", scratch]
         arguments += ["--extra_options", "hf_token=false", *(f"{k}={v}" for k, v in options.items())]
-        print(json.dumps(list(map(str, arguments))), file=_builder().stdin, flush=True)
-        if error := json.loads(_builder().stdout.readline() or '"it ended"'):
-            raise RuntimeError(f"GenAI's builder failed: {error}")
+        call(_run_builder, list(map(str, arguments)))
+
+
+def build_with_int8_cache(arch, folder):
+    scales = Path(folder, "scales.json")
+    scales.write_text(json.dumps({"scales": {"k_scales": [0.03] * LAYERS, "v_scales": [0.03] * LAYERS}}))
+    build(arch, folder, kv_cache_quant_scheme="int8_per_tensor", kv_cache_scale_file=scales)
+    scales.unlink()
+
+
+def call(function, *arguments, **options):
+    """Call `function` in the builder's environment, where transformers is at version 5."""
+    return _worker()(function, *arguments, **options)
+
+
+@cache
+def _worker():
+    return Worker(builder_python())
+
+
+def _run_builder(arguments):
+    sys.argv[1:] = arguments
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
