@@ -2,6 +2,8 @@
 
 import shutil
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 from onnxscript import FLOAT, INT64, script, values
 from onnxscript import opset18 as op
@@ -44,7 +46,9 @@ def export(arch, folder, cache=True, functions=False):
     shutil.copytree(
         zoo.checkpoint(arch), folder, ignore=shutil.ignore_patterns("model.*"), dirs_exist_ok=True
     )
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    # Older releases of torch leave local functions in the file; newer ones inline them to convert the opset.
+    keep = mock.patch("onnxscript.version_converter.convert_version") if functions else nullcontext()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), keep:
         torch.onnx.export(
             decoder,
             (ids, mask, ids + 5, past),
@@ -60,7 +64,7 @@ def export(arch, folder, cache=True, functions=False):
             dynamo=True,
             optimize=not functions,
             custom_translation_table=_as_functions() if functions else None,
-            opset_version=18 if functions else None,  # converting to any other inlines them
+            opset_version=18 if functions else None,
             verbose=False,
         )
 
