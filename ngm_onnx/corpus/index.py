@@ -79,7 +79,7 @@ class Index:
         self.num_tokens = header.num_tokens
         self.num_documents = header.num_documents
         self._suffixes = Suffixes(self.path, self.vocab_size)
-        self._tally_once = functools.lru_cache(maxsize=512)(self._tally)
+        self._tally_once = functools.lru_cache(maxsize=1024)(self._tally)
 
     @property
     def num_bytes(self) -> int:

@@ -38,7 +38,9 @@ class Suffixes:
         return self._words[offsets] >> (32 - 8 * self.width)
 
     def followers(self, rows: range) -> NDArray[np.uint32]:
-        """The token after each row's context: the separator, at a document's end."""
+        """The tokens after these rows' contexts, in any order: the separator, at a document's end."""
+        if len(rows) == len(self.offsets):  # all of them, which are quicker to read as they lie
+            return self.tokens_at(slice(0, len(rows) * self.width, self.width))
         return self.tokens_at(self.offsets[rows.start : rows.stop : rows.step] - np.intp(self.width))
 
     def key(self, ids: Ids) -> bytes:

@@ -149,6 +149,7 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def _read_json_lines(path: Path, fields: Sequence[str] | None) -> Iterator[Document]:
+    first = None
     for number, raw in _lines(path):
         try:
             if not (line := raw.decode("utf-8-sig")).strip():
@@ -156,10 +157,14 @@ def _read_json_lines(path: Path, fields: Sequence[str] | None) -> Iterator[Docum
             record = json.loads(line)
             if not isinstance(record, dict):
                 raise ValueError("not a JSON object")
-            fields = fields or _usual_fields(record)
-            if missing := [field for field in fields if field not in record]:
+            chosen = fields or _usual_fields(record)
+            if chosen != (first := first or chosen):
+                raise ValueError(
+                    f"the text is in {list(chosen)} here, but was in {list(first)}; give --field"
+                )
+            if missing := [field for field in chosen if field not in record]:
                 raise ValueError(f"no field {missing[0]!r}; choose with --field from {list(record)}")
-            text = "\n".join(part for field in fields for part in _texts_in(record[field], field))
+            text = "\n".join(part for field in chosen for part in _texts_in(record[field], field))
             text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
         except UnicodeDecodeError as error:
             raise NgmError(_not_utf8(path, error, number)) from error

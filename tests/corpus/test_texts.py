@@ -47,7 +47,8 @@ def test_fields(read, record, fields, text):
     [
         ("a.jsonl", '{"x": "a", "y": "b"}', r"a.jsonl, line 1: .*--field from \['x', 'y'\]"),
         ("a.jsonl", '{"kind": "a", "turns": ["b"]}', "line 1: cannot tell"),
-        ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}', "line 3: no field 'text'"),
+        ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}', r"line 3: .*'body'.*'text'"),
+        ("a.jsonl", '{"answer": "a"}\n{"question": "b", "answer": "c"}', "line 2: .*--field"),
         ("a.jsonl", '{"text": "a"}\r\n{"text": }', "line 2, column 10"),
         ("a.jsonl", "[1]", "line 1: not a JSON object"),
         ("a.jsonl", "[" * 5000, "line 1"),
@@ -63,6 +64,11 @@ def test_fields(read, record, fields, text):
 def test_a_bad_file_is_named_with_the_place(read, name, content, message):
     with pytest.raises(NgmError, match=message):
         read(name, content)
+
+
+def test_a_missing_field_is_named_beside_those_present(read):
+    with pytest.raises(NgmError, match=r"line 1: no field 'body'.*'question', 'answer'"):
+        read("a.jsonl", LINES, ["body"])
 
 
 def test_limits(read, monkeypatch):
