@@ -1,0 +1,70 @@
+"""`export`: a PyTorch checkpoint to ONNX. The only module that knows Optimum."""
+
+import contextlib
+import logging
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ngm_onnx.errors import NgmError, first_line, naming_extras
+from ngm_onnx.folders import StrPath, new_folder
+
+
+def is_exportable(source: StrPath) -> bool:
+    """Whether this names PyTorch weights: a Hub id that is no local path, or a folder with no graph."""
+    path = Path(source)
+    if path.exists():
+        return (path / "config.json").is_file() and not any(path.rglob("*.[oO][nN][nN][xX]"))
+    looks_local = path.suffix.lower() == ".onnx" or (len(path.parts) > 1 and path.parent.is_dir())
+    return not looks_local and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)) is not None
+
+
+def default_folder(source: StrPath, dtype: str = "fp32") -> Path:
+    return Path("exported", Path(source).resolve().name + ("" if dtype == "fp32" else f"-{dtype}"))
+
+
+def export(
+    source: StrPath, output: StrPath | None = None, dtype: str = "fp32", *, force: bool = False
+) -> Path:
+    """Export a Hub id or a local folder, with its KV cache, tokenizer and configs. Returns the folder."""
+    if dtype not in ("fp32", "fp16"):
+        raise NgmError(f"dtype must be fp32 or fp16, not {dtype!r}")
+    local = Path(source).exists()
+    if not (Path(source, "config.json").is_file() if local else is_exportable(source)):
+        raise NgmError(f"{source} is neither a Hub id nor a folder with a config.json")
+    folder = Path(output or default_folder(source, dtype))
+    with new_folder(folder, "export", force=force, sources=[Path(source)] * local) as staged:
+        print(f"Exporting {source} with Optimum ...", file=sys.stderr)
+        _run_optimum(str(source), staged, dtype)
+        # With the weights in a file of their own, no later verb has to parse them.
+        graph = staged / "model.onnx"
+        if not graph.with_name("model.onnx_data").exists():
+            ir.save(ir.load(graph), graph, external_data="model.onnx_data", size_threshold_bytes=1024)
+    return folder
+
+
+def _run_optimum(source: str, folder: Path, dtype: str) -> None:
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), naming_extras():
+        warnings.simplefilter("ignore")  # the tracer warns of each Python value that it records
+        logging.disable(logging.WARNING)
+        try:
+            from optimum.exporters.onnx import main_export
+
+            main_export(
+                source,
+                folder,
+                task="text-generation-with-past",
+                dtype=dtype,
+                library_name="transformers",
+                do_validation=False,
+                trust_remote_code=False,
+            )
+        except ModuleNotFoundError:
+            raise
+        except Exception as error:  # Optimum, transformers and the Hub client each raise their own
+            raise NgmError(f"cannot export {source}: {first_line(error)}") from error
+        finally:
+            logging.disable(logging.NOTSET)

@@ -1,0 +1,90 @@
+"""Small questions about dataflow."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import onnx_ir as ir
+
+COPIES = frozenset({"Cast", "CastLike", "Identity"})
+RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+
+
+def data_inputs(node: ir.Node) -> Iterator[ir.Value]:
+    """The values whose contents, and not just shapes or types, a node reads. Its subgraphs count."""
+    if node.op_type in ("Shape", "Size"):
+        return
+    yield from filter(None, node.inputs[:1] if node.op_type == "CastLike" else node.inputs)
+    if node.op_type in ("If", "Loop", "Scan"):
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                for inner in attribute.as_graph():
+                    yield from data_inputs(inner)
+
+
+def downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """The sources and all that the sorted `nodes` compute from their contents."""
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(data_inputs(node)):
+            reached.update(node.outputs)
+    return reached
+
+
+def upstream(value: ir.Value, within: Collection[ir.Value] | None = None) -> set[ir.Value]:
+    """The value and all whose contents it is computed from, looking only `within` if that is given."""
+    reached, pending = {value}, [value]
+    while pending:
+        if producer := pending.pop().producer():
+            new = {v for v in data_inputs(producer) if v not in reached and (within is None or v in within)}
+            reached |= new
+            pending += new
+    return reached
+
+
+def origin(value: ir.Value, through: Collection[str] = COPIES) -> ir.Value:
+    """Walk back over operators that only hand their first input on."""
+    while (producer := value.producer()) and producer.op_type in through:
+        value = operand(producer, 0)
+    return value
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = optional_operand(node, index)
+    if value is None:
+        raise ValueError(f"{node.op_type} node {node.name!r} lacks input {index}")
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def dtype_of(value: ir.Value) -> ir.DataType:
+    """The type of a value on a path that changes type only by casts. Exporters often leave it unstated."""
+    while value.dtype is None and (producer := value.producer()):
+        if producer.op_type == "Cast":
+            return ir.DataType(producer.attributes["to"].as_int())
+        if producer.op_type == "Constant":
+            return producer.attributes["value"].as_tensor().dtype
+        value = operand(producer, _TYPED_LIKE.get(producer.op_type, 0))
+    if value.dtype is None:
+        raise ValueError(f"value {value.name!r} has no type")
+    return value.dtype
+
+
+_TYPED_LIKE = {
+    "CastLike": 1,
+    "DequantizeLinear": 1,
+    "EmbedLayerNormalization": 2,
+    "GatherBlockQuantized": 2,
+    "Where": 1,
+}
+
+
+def static_dim(value: ir.Value, axis: int) -> int | None:
+    dim = value.shape[axis] if value.shape is not None and len(value.shape) else None
+    return dim if isinstance(dim, int) else None
+
+
+def rank_of(value: ir.Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
