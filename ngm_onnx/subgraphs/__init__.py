@@ -1,1 +1,4 @@
-"""The mathematics, in onnxscript. Names carry shapes: B rows, S new tokens, T all tokens, W window, E width."""
+"""The mathematics, in onnxscript.
+
+Names carry shapes: B rows, S new positions, T all positions, W window, E width, H heads, D head size.
+"""
