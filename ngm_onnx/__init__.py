@@ -14,8 +14,30 @@ if TYPE_CHECKING:
     from ngm_onnx.corpus.build import build_index_from_ids as build_index_from_ids
     from ngm_onnx.corpus.index import Index as Index
     from ngm_onnx.corpus.texts import read_documents as read_documents
+    from ngm_onnx.decoder.export import export as export
+    from ngm_onnx.decoder.summary import inspect as inspect
+    from ngm_onnx.passes.ngm import NgmPass as NgmPass
+    from ngm_onnx.passes.recipe import NgmSettings as NgmSettings
+    from ngm_onnx.passes.recipe import Recipe as Recipe
+    from ngm_onnx.passes.splice import Splice as Splice
+    from ngm_onnx.passes.splice import SplicePass as SplicePass
+    from ngm_onnx.passes.transform import transform as transform
+    from ngm_onnx.runtime.generate import Generator as Generator
+    from ngm_onnx.runtime.generate import generate as generate
+    from ngm_onnx.runtime.runner import Runner as Runner
 
 _MODULE_OF: dict[str, str] = {
+    "export": "decoder.export",
+    "inspect": "decoder.summary",
+    "transform": "passes.transform",
+    "NgmPass": "passes.ngm",
+    "NgmSettings": "passes.recipe",
+    "Recipe": "passes.recipe",
+    "Splice": "passes.splice",
+    "SplicePass": "passes.splice",
+    "Runner": "runtime.runner",
+    "Generator": "runtime.generate",
+    "generate": "runtime.generate",
     "Index": "corpus.index",
     "build_index": "corpus.build",
     "build_index_from_ids": "corpus.build",

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import io
 import json
 import signal
 import sys
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if importlib.util.find_spec(f"{__name__}.{name}"):  # WIP
             importlib.import_module(f"{__name__}.{name}").add(verbs)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         with naming_extras():

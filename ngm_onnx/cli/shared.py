@@ -2,8 +2,12 @@
 
 import argparse
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from ngm_onnx.decoder.memory import Memory
 
 Verbs: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -67,8 +71,29 @@ def as_text(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def table(rows: Iterable[Sequence[object]]) -> str:
+def table(rows: Iterable[Sequence[object]], indent: int = 0) -> str:
     """Rows as left-aligned columns."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def command(*words: object) -> str:
+    """A command to suggest, quoted so that it is safe to paste."""
+    return "python -m ngm_onnx " + shlex.join(map(str, words))
+
+
+def describe_memory(memory: "Memory") -> list[tuple[str, str]]:
+    """Rows for a table."""
+    rows = []
+    if ngm := memory.ngm:
+        layers, ngrams = (",".join(map(str, ngm[key])) for key in ("layers", "ngrams"))
+        rows.append(("NGM", f"layers {layers}; n-grams {ngrams}; scale {ngm['scale']:g}; gate {ngm['gate']}"))
+    if corpus := memory.corpus:
+        rows.append(("corpus", f"{corpus['tokens']:,} tokens; anyone with this model can recover the text"))
+    if memory.passes:
+        rows.append(("own passes", ", ".join(memory.passes)))
+    if memory.history_layers:
+        total = memory.num_layers + memory.history_layers
+        rows.append(("history", f"a host must now carry {total} cache layers, not {memory.num_layers}"))
+    return rows

@@ -1,0 +1,49 @@
+import argparse
+from dataclasses import asdict
+
+import ngm_onnx
+from ngm_onnx.cli.shared import (
+    Reply,
+    Verbs,
+    add_output_folder,
+    command,
+    describe_memory,
+    integers,
+    table,
+    verb,
+)
+
+
+def add(verbs: Verbs) -> None:
+    parser = verb(
+        verbs, "transform", run, "write a copy of a model that has the memory", "transform model.onnx"
+    )
+    parser.add_argument(
+        "model", metavar="MODEL_OR_HF_ID", help="an .onnx file, its folder, or what export takes"
+    )
+    add_output_folder(parser, "beside the input, with -ngm added to its name")
+    parser.add_argument("--layers", type=integers, metavar="1,14", help="0-based; default: 1 and L//2 - 1")
+    parser.add_argument("--ngrams", type=integers, metavar="2,3", help="n-gram sizes; default: 2,3")
+    parser.add_argument("--scale", type=float, help="default: 0.1")
+    parser.add_argument("--gate", choices=("relu", "signed", "none"), help="default: relu")
+    parser.add_argument(
+        "--recipe", metavar="TOML", help="settings from a file; the options above override it"
+    )
+    parser.add_argument("--corpus", metavar="INDEX", help="also put this index inside the model")
+    parser.add_argument("--no-ngm", dest="ngm", action="store_false", help="add only the corpus memory")
+
+
+def run(args: argparse.Namespace) -> Reply:
+    names = ("layers", "ngrams", "scale", "gate", "recipe", "corpus", "ngm", "force")
+    done = ngm_onnx.transform(args.model, args.output, **{name: getattr(args, name) for name in names})
+    rows = [*describe_memory(done.memory), ("nodes", f"{done.nodes_added} added")]
+    if done.left_out:
+        rows.append(("left out", ", ".join(done.left_out) + " (transform each to a folder of its own)"))
+    steps = [
+        (command("verify", done.folder), "# is it right?"),
+        (command("eval", done.folder, "--text", "FILE"), "# does it help on your text?"),
+        (command("generate", done.folder, "Hello"), ""),
+    ]
+    return Reply(
+        asdict(done), f"Wrote {done.model}\n{table(rows, indent=2)}\nNext:\n{table(steps, indent=2)}"
+    )

@@ -1,0 +1,169 @@
+"""`generate`: the decoding loop."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ngm_onnx.errors import NgmError
+from ngm_onnx.folders import StrPath
+from ngm_onnx.runtime.chat import Chat, Prompt, TextStream
+from ngm_onnx.runtime.runner import Decoding, Runner
+from ngm_onnx.runtime.sampling import Sampling
+
+_PREFILL_CHUNK = 512
+
+
+@dataclass
+class Generation:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """The new ones. A stop token is among them, but not in the text."""
+    prompt_tokens: int = 0
+    stop_reason: str = "length"
+    """length, context (the model's is full), stop (a stop token) or text (a stop text)."""
+    prefill_seconds: float = 0.0
+    """Up to the first token."""
+    decode_seconds: float = 0.0
+    steps: int = 0
+    """Runs of the model after the prefill. With drafting there are fewer than tokens."""
+
+
+class Generator:
+    """A model that stays loaded for many prompts."""
+
+    def __init__(self, model: StrPath | Runner, device: str = "cpu") -> None:
+        self.runner = model if isinstance(model, Runner) else Runner(model, device)
+        if self.runner.takes_embeddings:
+            raise NgmError("this decoder takes inputs_embeds; run it in the app that makes them")
+        self.chat = Chat(self.runner.files)
+
+    def generate(self, prompt: Prompt, **options: Any) -> Generation:
+        """One prompt, with the options of `generate_batch`."""
+        return self.generate_batch([prompt], **options)[0]
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_new_tokens: int = 128,
+        raw: bool = False,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_ids: Collection[int] | None = None,
+        stop_texts: Sequence[str] = (),
+        draft: bool = True,
+        on_text: Callable[[str], object] | None = None,
+    ) -> list[Generation]:
+        """Continue each prompt as it would continue alone; when sampling, each row has its own draws.
+
+        `stop_ids` replace the model's stop tokens. `on_text` gets the first prompt's text as it is made.
+        """
+        sampling = Sampling(temperature, top_k, top_p)
+        if max_new_tokens < 1 or (seed or 0) < 0:
+            raise NgmError("max-new-tokens must be 1 or more, and the seed 0 or more")
+        stops = self.chat.stop_ids if stop_ids is None else stop_ids
+        rows: list[_Row] = []
+        for prompt, rng in zip(prompts, np.random.default_rng(seed).spawn(len(prompts)), strict=True):
+            ids = self._checked(self.chat.encode(prompt, raw))
+            room = (self.runner.context_length or len(ids) + max_new_tokens) - len(ids) + 1
+            stream = TextStream(self.chat.tokenizer, stop_texts, None if rows else on_text)
+            result = Generation(
+                prompt_tokens=len(ids), stop_reason="context" if room < max_new_tokens else "length"
+            )
+            rows.append(_Row(ids, min(max_new_tokens, room), sampling, rng, stops, stream, result))
+        for group in self._groups(rows):
+            self._run(group, draft)
+        return [row.result for row in rows]
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        limit, vocabulary = self.runner.context_length, self.runner.vocab_size
+        if not ids:
+            raise NgmError("the prompt is empty")
+        if limit and len(ids) > limit:
+            raise NgmError(f"the prompt has {len(ids):,} tokens, and the model takes at most {limit:,}")
+        if min(ids) < 0 or (vocabulary and max(ids) >= vocabulary):
+            raise NgmError(f"the prompt has a token id outside the model's vocabulary of {vocabulary}")
+        return ids
+
+    def _groups(self, rows: list["_Row"]) -> list[list["_Row"]]:
+        """All rows together, unless padding would change them or push one past the context."""
+        runner = self.runner
+        total = max((len(row.ids) for row in rows), default=0) + max((row.limit for row in rows), default=0)
+        if (
+            rows
+            and runner.padding_side
+            and runner.gives_all_logits
+            and total <= (runner.context_length or total)
+        ):
+            return [rows]
+        return [[row] for row in rows]
+
+    def _run(self, rows: list["_Row"], draft: bool) -> None:
+        started, width = time.perf_counter(), max(len(row.ids) for row in rows)
+        decoding = self.runner.start(width + max(row.limit for row in rows), len(rows))
+        for row, logits in zip(rows, self._prefill(decoding, [row.ids for row in rows]), strict=True):
+            row.take(logits[-1])
+        prefilled, steps = time.perf_counter(), 0
+        while not all(row.done for row in rows):
+            steps += 1
+            for row, logits in zip(
+                rows, decoding.step(np.array([row.ids[-1:] for row in rows])), strict=True
+            ):
+                if not row.done:
+                    row.take(logits[0])
+        for row in rows:
+            row.result.text, row.result.steps = row.stream.finish(), steps
+            row.result.prefill_seconds = prefilled - started
+            row.result.decode_seconds = time.perf_counter() - prefilled
+
+    def _prefill(self, decoding: Decoding, prompts: list[list[int]]) -> np.ndarray:
+        lengths = np.array([len(ids) for ids in prompts])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        if self.runner.padding_side == "left":
+            mask = mask[:, ::-1]
+        tokens = np.zeros(mask.shape, np.int64)
+        tokens[mask] = np.concatenate(prompts)
+        # Chunks bound the attention scores' memory. GroupQueryAttention takes them only for one row.
+        chunk = (
+            _PREFILL_CHUNK
+            if len(prompts) == 1 and self.runner.layout.can_rewind and self.runner.layout.tensors
+            else mask.shape[1]
+        )
+        for start in range(0, mask.shape[1], chunk):
+            logits = decoding.step(tokens[:, start : start + chunk], mask[:, start : start + chunk], keep=1)
+        return logits
+
+
+@dataclass
+class _Row:
+    """One prompt on its way."""
+
+    ids: list[int]
+    limit: int
+    sampling: Sampling
+    rng: np.random.Generator
+    stop_ids: Collection[int]
+    stream: TextStream
+    result: Generation
+    done: bool = False
+
+    def take(self, logits: np.ndarray) -> int:
+        token = self.sampling.choose(logits, self.rng)
+        self.ids.append(token)
+        self.result.token_ids.append(token)
+        self.done = len(self.result.token_ids) == self.limit
+        if token in self.stop_ids:
+            self.done, self.result.stop_reason = True, "stop"
+        elif self.stream.add(token):
+            self.done, self.result.stop_reason = True, "text"
+        return token
+
+
+def generate(model: StrPath, prompt: Prompt, *, device: str = "cpu", **options: Any) -> Generation:
+    """Load a model and continue one prompt. See `Generator.generate_batch` for the options."""
+    return Generator(model, device).generate(prompt, **options)

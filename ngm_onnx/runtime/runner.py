@@ -1,0 +1,121 @@
+"""Run a decoder step by step. A step takes any number of tokens, and can be taken back."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ngm_onnx.decoder import flow
+from ngm_onnx.decoder.config import context_length
+from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.decoder.finder import well_formed
+from ngm_onnx.decoder.interface import Interface
+from ngm_onnx.errors import NgmError, first_line
+from ngm_onnx.folders import StrPath
+from ngm_onnx.runtime import head
+from ngm_onnx.runtime.cache import Cache, Layout
+from ngm_onnx.runtime.feeds import Feeds
+from ngm_onnx.runtime.providers import open_session
+
+
+class Runner:
+    """A loaded decoder, base or transformed. `edit` may change the graph first, in memory only."""
+
+    def __init__(
+        self, model: StrPath, device: str = "cpu", edit: Callable[[ir.Model], object] | None = None
+    ) -> None:
+        self.files, self.device = ModelFiles.find(model), device
+        self.context_length = context_length(self.files)
+        loaded = self.files.load()
+        if edit:
+            edit(loaded)
+        with well_formed():
+            interface = Interface.of(loaded.graph)
+            self.vocab_size = flow.static_dim(interface.logits, -1)
+            self.takes_embeddings = interface.takes_embeddings
+            self.layout, self.feeds = Layout(interface, device), Feeds(interface)
+            self.padding_side = _padding_side(interface, self.layout)
+            """left, right, or None where padding would change a row's result."""
+            last_only = flow.static_dim(interface.logits, 1) == 1
+            self.selects_positions = head.select_positions(interface)
+        self.gives_all_logits = self.selects_positions or not last_only
+        self.session = open_session(loaded, device)
+
+    def start(self, capacity: int, batch: int = 1, outputs: Sequence[str] = ()) -> "Decoding":
+        """An empty batch with room for `capacity` positions. `outputs` are further graph outputs to fetch."""
+        return Decoding(self, capacity, batch, outputs)
+
+
+class Decoding:
+    """A batch in progress."""
+
+    def __init__(self, runner: Runner, capacity: int, batch: int, outputs: Sequence[str]) -> None:
+        self._runner, self._names = runner, ("logits", *outputs)
+        self.length = 0
+        """Positions so far, padding included."""
+        self.outputs: dict[str, np.ndarray] = {}
+        """The further outputs of the last step."""
+        self._mask = np.zeros((batch, capacity), np.int64)
+        self._seen: np.ndarray | None = None
+        """For a graph with no cache, which reads all tokens again in each step."""
+        self._binding = runner.session.io_binding()
+        for name in self._names:
+            self._binding.bind_output(name)
+        self._cache = Cache(runner.layout, self._binding, batch, capacity)
+
+    def step(self, tokens: np.ndarray, mask: np.ndarray | None = None, keep: int | None = None) -> np.ndarray:
+        """Append [batch, new] ids, or [batch, new, width] embeddings; `mask` is 0 at their padding.
+
+        Returns fp32 logits for every new position, or only for the `keep` that end at each row's last token.
+        """
+        runner, (batch, new) = self._runner, tokens.shape[:2]
+        past, total = self.length, self.length + new
+        if total > self._mask.shape[1]:
+            raise NgmError(f"{total} positions do not fit a capacity of {self._mask.shape[1]}")
+        self._mask[:, past:total] = 1 if mask is None else mask
+        end = np.full(batch, new) if mask is None or keep is None else new - mask[:, ::-1].argmax(1)
+        positions = np.maximum(end[:, None] + np.arange(-(keep or new), 0), 0)
+        if not runner.layout.tensors:
+            earlier = tokens[:, :0] if self._seen is None else self._seen[:, :past]
+            tokens = self._seen = np.concatenate([earlier, tokens], axis=1)
+            positions += past
+        feeds = runner.feeds(tokens, self._mask[:, :total])
+        if runner.selects_positions:
+            feeds[head.POSITIONS] = positions[..., None]
+        self._cache.before_step(past, total)
+        logits, *others = self._run(feeds)
+        self._cache.after_step()
+        self.length, self.outputs = total, dict(zip(self._names[1:], others, strict=True))
+        if not runner.selects_positions:
+            if (positions < tokens.shape[1] - logits.shape[1]).any():
+                raise NgmError("this model gives logits only for its last position")
+            logits = logits[np.arange(batch)[:, None], positions - tokens.shape[1]]
+        return logits.astype(np.float32, copy=False)
+
+    def rewind(self, length: int) -> None:
+        """Forget all positions from `length` on."""
+        if not 0 <= length <= self.length:
+            raise NgmError(f"cannot rewind {self.length} positions to {length}")
+        if length < self.length and not self._runner.layout.can_rewind:
+            raise NgmError("this model's cache cannot be rolled back")
+        self.length = length
+
+    def _run(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        for name, array in feeds.items():
+            self._binding.bind_cpu_input(name, array)
+        for name in self._names:
+            self._binding.bind_output(name)
+        try:
+            self._runner.session.run_with_iobinding(self._binding)
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own
+            raise NgmError(f"ONNX Runtime failed to run the model: {first_line(error)}") from error
+        results = self._binding.get_outputs_as_ortvaluevector()
+        return [results[index].numpy() for index in range(len(self._names))]
+
+
+def _padding_side(interface: Interface, layout: Layout) -> str | None:
+    if any(tensor.kind == "opaque" for tensor in layout.tensors) or interface.mask is None:
+        return None
+    if any(map(interface.packs_rows, interface.graph)):
+        return "right" if layout.tensors else None
+    return "left" if "position_ids" in interface.inputs else None
