@@ -12,6 +12,9 @@ import onnx_ir as ir
 from ngm_onnx.errors import NgmError, first_line, naming_extras
 from ngm_onnx.folders import StrPath, new_folder
 
+SOURCE_KEY = "ngm_onnx.source"
+"""In an export's metadata: the Hub id or folder that `verify` takes as its reference."""
+
 
 def is_exportable(source: StrPath) -> bool:
     """Whether this names PyTorch weights: a Hub id that is no local path, or a folder with no graph."""
@@ -39,10 +42,12 @@ def export(
     with new_folder(folder, "export", force=force, sources=[Path(source)] * local) as staged:
         print(f"Exporting {source} with Optimum ...", file=sys.stderr)
         _run_optimum(str(source), staged, dtype)
-        # With the weights in a file of their own, no later verb has to parse them.
         graph = staged / "model.onnx"
-        if not graph.with_name("model.onnx_data").exists():
-            ir.save(ir.load(graph), graph, external_data="model.onnx_data", size_threshold_bytes=1024)
+        model = ir.load(graph)
+        model.metadata_props[SOURCE_KEY] = str(Path(source).resolve() if local else source)
+        # With the weights in a file of their own, no later verb has to parse them.
+        inline = not graph.with_name("model.onnx_data").exists()
+        ir.save(model, graph, external_data="model.onnx_data" if inline else None, size_threshold_bytes=1024)
     return folder
 
 
