@@ -24,6 +24,7 @@ FORMS = {
     "genai-last-logits": partial(genai.build, prune_lm_head=True),
     "genai-embeds": partial(genai.build, exclude_embeds=True),
     "genai-unwindowed": partial(genai.build, windowed_kv_cache=False),
+    "genai-fp16-unwindowed": partial(genai.build, precision="fp16", provider="cuda", windowed_kv_cache=False),
     "genai-int8-cache": genai.build_with_int8_cache,
     "genai-paged": partial(genai.build, precision="fp16", provider="cuda", use_paged_attention=True),
 }

@@ -36,16 +36,19 @@ def stop_rounding_activations(path):
             node.outputs[0].replace_all_uses_with(node.inputs[0])
             node.outputs[1].replace_all_uses_with(one.outputs[0])
         elif node.op_type == "MatMulInteger":
-            weight = _array(node.inputs[1]) - _array(node.inputs[3])
-            constant = ir.node("Constant", [], {"value": ir.tensor(weight)})
-            product = ir.node("MatMul", [node.inputs[0], constant.outputs[0]])
-            model.graph.insert_before(node, [constant, product])
+            left, right = node.inputs[:2]
+            if node.inputs[3].is_initializer():
+                weight = ir.tensor(_array(right) - _array(node.inputs[3]))
+                model.graph.register_initializer(right := ir.val(f"{node.name}/weight", const_value=weight))
+            model.graph.insert_before(node, product := ir.node("MatMul", [left, right]))
             node.outputs[0].replace_all_uses_with(product.outputs[0])
             model.graph.remove(node, safe=True)
     ir.save(model, path)
 
 
 def _array(value):
+    if transpose := value.producer():  # a tied head
+        return _array(transpose.inputs[0]).T
     return value.const_value.numpy().astype(np.float32)
 
 
@@ -55,10 +58,9 @@ def _matrix(node):
         return _from_nibbles(node.inputs[1], node.inputs[2]), False
     if node.op_type == "GatherBlockQuantized":
         return _from_nibbles(node.inputs[0].producer().inputs[0], node.inputs[2]), True
-    if node.op_type == "MatMulInteger":
-        weight = node.inputs[1]
-        scale = node.graph.initializers[weight.name.removesuffix("quantized") + "scale"]
-        return ((_array(weight) - _array(node.inputs[3])) * _array(scale)).T, False
+    if node.op_type == "MatMulInteger" and (zero := node.inputs[3]).is_initializer():
+        scale = node.graph.initializers[zero.name.replace("zero_point", "scale")]
+        return ((_array(node.inputs[1]) - _array(zero)) * _array(scale)).T, False
     if node.op_type == "DequantizeLinear" and node.inputs[0].producer().op_type == "Gather":
         table = node.inputs[0].producer().inputs[0]
         return (_array(table) - _array(node.inputs[2])) * _array(node.inputs[1]), True

@@ -16,6 +16,7 @@ import onnx
 import onnx_ir as ir
 
 from tests import zoo
+from tests.zoo.architectures import WIDTH
 
 
 def build(arch, folder):
@@ -30,6 +31,9 @@ def build(arch, folder):
         ir.load(zoo.model(arch, "genai-int4")),
     ]
     for model, (name, count) in zip(models, chunks.items(), strict=True):
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            if value.name.startswith(("past", "present")):
+                value.shape = ir.Shape([*value.shape[:3], WIDTH // 4])  # this host takes a symbol for 0
         _save_in_chunks(model, folder / "onnx" / name, count)
     config = json.loads((folder / "config.json").read_text())
     config["transformers.js_config"] = {"use_external_data_format": chunks}

@@ -1,0 +1,91 @@
+"""Apps as their makers write them. They run in a process that cannot import ngm_onnx.
+
+Each returns what the host computed, as (context, logits) pairs, for the test to hold against the reference.
+"""
+
+import json
+
+import numpy as np
+
+
+def optimum_generate(folder, rows, *, io_binding=False, beams=1, use_cache=True, steps=6):
+    import torch
+    from optimum.onnxruntime import ORTModelForCausalLM
+
+    model = ORTModelForCausalLM.from_pretrained(folder, use_io_binding=io_binding, use_cache=use_cache)
+    assert model.use_io_binding == io_binding
+    width = max(map(len, rows))
+    pads = [width - len(row) for row in rows]
+    ids = torch.tensor([[0] * pad + row for pad, row in zip(pads, rows, strict=True)])
+    mask = (torch.arange(width) >= torch.tensor(pads)[:, None]).long()
+    seen = []
+
+    def record(contexts, scores):
+        for index, context in enumerate(contexts.tolist()):
+            seen.append((context[pads[index // beams] :], scores[index].numpy().copy()))
+        return scores
+
+    options = {"max_new_tokens": steps, "num_beams": beams, "eos_token_id": None, "use_cache": use_cache}
+    model.generate(input_ids=ids, attention_mask=mask, logits_processor=[record], **options)
+    return seen
+
+
+def _generator(folder, *, overlay=None, drafting=None, **search):
+    import onnxruntime_genai as og
+
+    config = og.Config(str(folder))
+    config.clear_providers()
+    config.overlay(json.dumps(overlay or {}))
+    model = og.Model(config)
+    parameters = og.GeneratorParams(model)
+    parameters.set_search_options(**{"max_length": 96, "do_sample": False} | search)
+    if drafting:
+        parameters.set_speculative_options(**drafting)
+    return og.Generator(model, parameters)
+
+
+def genai_chat(folder, script, **options):
+    """Play a script of ("append", ids), ("generate", count) and ("rewind", length) on one generator."""
+    generator, seen = _generator(folder, **options), []
+    for verb, argument in script:
+        if verb == "rewind":
+            generator.rewind_to(argument)
+        elif verb == "append":
+            generator.append_tokens(argument)
+        for _ in range(argument if verb == "generate" else 0):
+            seen.append((generator.get_sequence(0).tolist(), generator.get_logits()[0, -1].copy()))
+            generator.generate_next_token()
+            generator.get_logits()  # else an appended turn skips this token, in an untouched model too
+    return seen
+
+
+def genai_batch(folder, rows, steps=6, **options):
+    """Rows are padded on the right with id 0, from which GenAI makes its mask."""
+    generator, seen = _generator(folder, batch_size=len(rows), min_length=96, **options), []
+    generator.append_tokens(np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows]))
+    for _ in range(steps):
+        seen += zip(rows, generator.get_logits()[:, -1].copy(), strict=True)
+        generator.generate_next_token()
+        rows = [[*row, int(token)] for row, token in zip(rows, generator.get_next_tokens(), strict=True)]
+    return seen
+
+
+def genai_beams(folder, ids, beams, steps=6):
+    """For each step, the beams' logits and the tokens then chosen. GenAI does not tell a beam's parent."""
+    generator, seen = _generator(folder, num_beams=beams), []
+    generator.append_tokens(ids)
+    for _ in range(steps):
+        logits = generator.get_logits()[:, -1].copy()
+        generator.generate_next_token()
+        seen.append((logits, generator.get_next_tokens().tolist()))
+    return seen
+
+
+def genai_draft(folder, ids, steps):
+    """The tokens, the graph's latest logits after each step, and the counts of drafted tokens."""
+    generator, outputs = _generator(folder, drafting={"ngram_size": 2, "max_draft_tokens": 4}), []
+    generator.append_tokens(ids)
+    for _ in range(steps):
+        generator.generate_next_token()
+        outputs.append(generator.get_output("logits")[0].copy())
+    return generator.get_sequence(0).tolist(), outputs, generator.get_speculative_stats()

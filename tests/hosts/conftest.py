@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+
+from tests.parity import FP32, assert_parity, expected
+from tests.worker import Worker
+
+
+@pytest.fixture(scope="session")
+def app():
+    """Calls a function of `apps` in another process, where importing ngm_onnx fails."""
+    return Worker(prelude="import sys; sys.modules['ngm_onnx'] = None")
+
+
+@pytest.fixture(scope="session")
+def check():
+    """Holds an app's (context, logits) pairs against the reference. Beam search reports log-probabilities."""
+
+    def check(model, seen, tolerance=FP32, normalised=False):
+        wanted = np.stack([expected(model, context)[:, -1] for context, _ in seen], axis=1)
+        if normalised:
+            wanted -= np.logaddexp.reduce(wanted, axis=-1, keepdims=True)
+        assert_parity(np.array([logits for _, logits in seen]), wanted, tolerance)
+
+    return check

@@ -1,0 +1,48 @@
+"""transformers.js under Node, unchanged."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.parity import FP16, FP32, ROWS, transformed, without_rounded_activations
+from tests.zoo.cache import node_modules
+
+
+@pytest.fixture
+def generate(tmp_path):
+    (tmp_path / "node_modules").symlink_to(node_modules())
+    script = shutil.copy(Path(__file__).with_name("app.mjs"), tmp_path)
+
+    def generate(folder, rows, **options):
+        request = json.dumps({"folder": str(folder), "rows": rows, "options": options})
+        return json.loads(
+            subprocess.run(["node", script, request], stdout=subprocess.PIPE, check=True).stdout
+        )
+
+    return generate
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows", "tolerance"),
+    [("model.onnx", "fp32", ROWS[:1], FP32), ("model_fp16.onnx", "fp16", ROWS, FP16)],
+)
+def test_a_folder_in_its_conventions(zoo, tmp_path, generate, check, name, dtype, rows, tolerance):
+    path = transformed(zoo.model("llama", "transformers-js").with_name(name), tmp_path)
+    check("llama", generate(path.parents[1], rows, dtype=dtype), tolerance)
+
+
+def test_q4(zoo, tmp_path, generate, check):
+    source = zoo.model("llama", "transformers-js").with_name("model_q4.onnx")
+    path, model = without_rounded_activations("llama", source, tmp_path)
+    check(model, generate(path.parents[1], ROWS[:1], dtype="q4"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "form"), [("qwen3", "optimum"), ("gpt2", "optimum"), ("gpt2", "optimum-merged")]
+)
+def test_an_optimum_export(zoo, tmp_path, generate, check, arch, form):
+    path = transformed(zoo.model(arch, form), tmp_path)
+    check(arch, generate(path.parent, ROWS, dtype="fp32", subfolder="", model_file_name=path.stem))
