@@ -1,6 +1,7 @@
 """Splice NGM in after the chosen layers."""
 
 from dataclasses import asdict, replace
+from functools import partial
 
 import onnx_ir as ir
 
@@ -15,18 +16,26 @@ class NgmPass(SplicePass):
         self.settings = settings or NgmSettings()
 
     def splice(self, into: Splice) -> None:
-        ngrams, gate, scale = self.settings.ngrams, ngm.GATES[self.settings.gate], self.settings.scale
-        e, seen = into.recent_embeddings(max(ngrams))
-        g = into.call(
-            ngm.ngram_vectors, e, seen, ngm.averaging_matrix(ngrams), [-1, len(ngrams), into.hidden_size]
-        )
+        g = self.vectors(into)
         directions = into.call(ngm.directions, g)
 
-        def term(h: ir.Value) -> ir.Value:
-            return into.call(ngm.term, into.call(gate, into.call(ngm.cosine, h, directions)), g, scale)
+        def term(layer: int, h: ir.Value) -> ir.Value:
+            return into.call(ngm.term, self.gate(into, layer, h, directions), g, self.settings.scale)
 
         for layer in self.settings.layers_of(into.num_layers):
-            into.add_to_stream(layer, term)
+            into.add_to_stream(layer, partial(term, layer))
+
+    def vectors(self, into: Splice) -> ir.Value:
+        """g, as [batch * position, size, width]."""
+        ngrams = self.settings.ngrams
+        e, seen = into.recent_embeddings(max(ngrams))
+        return into.call(
+            ngm.ngram_vectors, e, seen, ngm.averaging_matrix(ngrams), [-1, len(ngrams), into.hidden_size]
+        )
+
+    def gate(self, into: Splice, layer: int, h: ir.Value, directions: ir.Value) -> ir.Value:
+        """The weight of each size's g after a layer, as [batch * position, 1, size]."""
+        return into.call(ngm.GATES[self.settings.gate], into.call(ngm.cosine, h, directions))
 
     def record(self, memory: Memory) -> None:
         memory.ngm = asdict(replace(self.settings, layers=self.settings.layers_of(memory.num_layers)))

@@ -46,7 +46,7 @@ class Chat:
             prompt = [{"role": "user", "content": prompt}]
         items: list[Any] = list(prompt)
         if items and isinstance(items[0], Mapping):
-            return self._tokenize(self._render(items), add_special_tokens=False)
+            return self._tokenize(self.render(items), add_special_tokens=False)
         return [int(item) for item in items]
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -65,7 +65,7 @@ class Chat:
             return next((entry["template"] for entry in template if entry["name"] == "default"), None)
         return template
 
-    def _render(self, messages: list[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """In a sandbox, with the names that transformers offers a template."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -86,7 +86,7 @@ class Chat:
         )
         try:
             return environment.from_string(source).render(
-                self._special, messages=messages, add_generation_prompt=True
+                self._special | variables, messages=messages, add_generation_prompt=True
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise NgmError(f"the chat template failed: {first_line(error)}; --raw skips it") from error

@@ -53,6 +53,8 @@ class Decoding:
         self._runner, self._names = runner, ("logits", *outputs)
         self.length = 0
         """Positions so far, padding included."""
+        self.inputs: dict[str, np.ndarray] = {}
+        """Values for graph inputs that have a default. Each holds until it is given again."""
         self.outputs: dict[str, np.ndarray] = {}
         """The further outputs of the last step."""
         self._mask = np.zeros((batch, capacity), np.int64)
@@ -79,7 +81,7 @@ class Decoding:
             earlier = tokens[:, :0] if self._seen is None else self._seen[:, :past]
             tokens = self._seen = np.concatenate([earlier, tokens], axis=1)
             positions += past
-        feeds = runner.feeds(tokens, self._mask[:, :total])
+        feeds = runner.feeds(tokens, self._mask[:, :total]) | self.inputs
         if runner.selects_positions:
             feeds[head.POSITIONS] = positions[..., None]
         self._cache.before_step(past, total)
