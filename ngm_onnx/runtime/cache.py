@@ -114,6 +114,12 @@ class Cache:
                 zip(self._opaque, self._binding.get_outputs()[-len(self._opaque) :], strict=True)
             )
 
+    def clear(self, length: int) -> None:
+        """Hold `length` rows of zeros. Writing them makes the system back each page with real memory."""
+        for buffer in self._buffers:
+            buffer.update_inplace(np.zeros(buffer.shape(), np.uint8))
+        self._held = length
+
     def _take_turn(self, binding: ort.IOBinding, past: int, total: int) -> None:
         for tensor, (source, target) in zip(self._layout.growing, self._turns, strict=True):
             self._bind(binding, tensor, (source, past), (target, total))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.config import context_length
@@ -12,17 +13,21 @@ from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath
-from ngm_onnx.runtime import head
+from ngm_onnx.runtime import capture, head
 from ngm_onnx.runtime.cache import Cache, Layout
 from ngm_onnx.runtime.feeds import Feeds
-from ngm_onnx.runtime.providers import open_session
+from ngm_onnx.runtime.providers import captures_graphs, open_session
 
 
 class Runner:
     """A loaded decoder, base or transformed. `edit` may change the graph first, in memory only."""
 
     def __init__(
-        self, model: StrPath, device: str = "cpu", edit: Callable[[ir.Model], object] | None = None
+        self,
+        model: StrPath,
+        device: str = "cpu",
+        edit: Callable[[ir.Model], object] | None = None,
+        options: ort.SessionOptions | None = None,
     ) -> None:
         self.files, self.device = ModelFiles.find(model), device
         self.context_length = context_length(self.files)
@@ -37,13 +42,19 @@ class Runner:
             self.padding_side = _padding_side(interface, self.layout)
             """left, right, or None where padding would change a row's result."""
             last_only = flow.static_dim(interface.logits, 1) == 1
+            self.can_capture = capture.can_capture(interface, self.layout)
             self.selects_positions = head.select_positions(interface)
         self.gives_all_logits = self.selects_positions or not last_only
-        self.session = open_session(loaded, device)
+        self.session = self._open(loaded, options)
+        self.captures = device == "cuda" and captures_graphs(self.session)
+        """Whether short steps are replayed as CUDA graphs."""
 
     def start(self, capacity: int, batch: int = 1, outputs: Sequence[str] = ()) -> "Decoding":
         """An empty batch with room for `capacity` positions. `outputs` are further graph outputs to fetch."""
         return Decoding(self, capacity, batch, outputs)
+
+    def _open(self, model: ir.Model, options: ort.SessionOptions | None) -> ort.InferenceSession:
+        return open_session(model, self.device, options, capture=self.can_capture)
 
 
 class Decoding:
@@ -60,10 +71,7 @@ class Decoding:
         self._mask = np.zeros((batch, capacity), np.int64)
         self._seen: np.ndarray | None = None
         """For a graph with no cache, which reads all tokens again in each step."""
-        self._binding = runner.session.io_binding()
-        for name in self._names:
-            self._binding.bind_output(name)
-        self._cache = Cache(runner.layout, self._binding, batch, capacity)
+        self._attach(batch, capacity)
 
     def step(self, tokens: np.ndarray, mask: np.ndarray | None = None, keep: int | None = None) -> np.ndarray:
         """Append [batch, new] ids, or [batch, new, width] embeddings; `mask` is 0 at their padding.
@@ -84,9 +92,7 @@ class Decoding:
         feeds = runner.feeds(tokens, self._mask[:, :total]) | self.inputs
         if runner.selects_positions:
             feeds[head.POSITIONS] = positions[..., None]
-        self._cache.before_step(past, total)
-        logits, *others = self._run(feeds)
-        self._cache.after_step()
+        logits, *others = self._run(feeds, past, total)
         self.length, self.outputs = total, dict(zip(self._names[1:], others, strict=True))
         if not runner.selects_positions:
             if (positions < tokens.shape[1] - logits.shape[1]).any():
@@ -102,17 +108,42 @@ class Decoding:
             raise NgmError("this model's cache cannot be rolled back")
         self.length = length
 
-    def _run(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-        for name, array in feeds.items():
-            self._binding.bind_cpu_input(name, array)
+    def assume(self, length: int) -> None:
+        """Act as if `length` tokens had left a cache of zeros: for timing steps without a prefill."""
+        self._cache.clear(length)
+        self._mask[:, :length], self.length = 1, length
+
+    def _attach(self, batch: int, capacity: int) -> None:
+        self._binding = self._runner.session.io_binding()
         for name in self._names:
             self._binding.bind_output(name)
+        self._cache = Cache(self._runner.layout, self._binding, batch, capacity)
+        self._uncaptured = capture.run_options()
+        self._replays: dict[tuple[object, ...], capture.Replay] = {}
+
+    def _run(self, feeds: dict[str, np.ndarray], past: int, total: int) -> Sequence[np.ndarray]:
+        """The first short step of each shape runs as any other, and shows which buffers the rest need."""
+        runner, capacity = self._runner, self._mask.shape[1]
+        width = min(capacity, runner.context_length or capacity)
+        fixed = runner.captures and past > 0 and total - past <= capture.MAX_TOKENS and total <= width
+        shapes = tuple(array.shape for name, array in feeds.items() if name != "attention_mask")
+        self._cache.before_step(past, total)
         try:
-            self._runner.session.run_with_iobinding(self._binding)
+            if fixed and shapes in self._replays:
+                return self._replays[shapes](self._binding, feeds)
+            for name, array in feeds.items():
+                self._binding.bind_cpu_input(name, array)
+            for name in self._names:
+                self._binding.bind_output(name)
+            runner.session.run_with_iobinding(self._binding, self._uncaptured)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             raise NgmError(f"ONNX Runtime failed to run the model: {first_line(error)}") from error
-        results = self._binding.get_outputs_as_ortvaluevector()
-        return [results[index].numpy() for index in range(len(self._names))]
+        self._cache.after_step()
+        values = self._binding.get_outputs_as_ortvaluevector()
+        results = {name: values[index].numpy() for index, name in enumerate(self._names)}
+        if fixed:
+            self._replays[shapes] = capture.Replay(runner.session, runner.device, width, results)
+        return list(results.values())
 
 
 def _padding_side(interface: Interface, layout: Layout) -> str | None:
