@@ -39,6 +39,11 @@ class HistoryLayers:
         self.layers: list[list[_Slot]] = []
         if not interface.states:
             return
+        mask, tokens = interface.mask, interface.tokens
+        symbolic = interface.is_cached and mask is not None and flow.static_dim(mask, 1) is None
+        if symbolic and mask and mask.shape and tokens.shape and mask.shape[1] == tokens.shape[1]:
+            # A merged export declares this falsely, and the runtime would size our buffers by it.
+            mask.shape = ir.Shape([mask.shape[0], "total_sequence_length"])
         candidates = [layer for layer in interface.cache_layers() if len(layer) == 2]
         if not candidates:
             raise NgmError(
