@@ -38,6 +38,7 @@ class Runner:
             interface = Interface.of(loaded.graph)
             self.vocab_size = flow.static_dim(interface.logits, -1)
             self.takes_embeddings = interface.takes_embeddings
+            self.embedding_width = self.takes_embeddings and flow.static_dim(interface.tokens, -1)
             self.layout, self.feeds = Layout(interface, device), Feeds(interface)
             self.padding_side = _padding_side(interface, self.layout)
             """left, right, or None where padding would change a row's result."""
