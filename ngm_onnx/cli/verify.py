@@ -1,0 +1,45 @@
+import argparse
+from dataclasses import asdict
+
+import ngm_onnx
+from ngm_onnx.cli.shared import Reply, Verbs, add_model, table, verb
+
+_HEADER = ("runtime", "scenario", "error", "base error", "KL", "top-1", "effect", "term", "mix", "")
+
+
+def add(verbs: Verbs) -> None:
+    parser = verb(verbs, "verify", run, "check a transformed model in each runtime", "verify model-ngm")
+    add_model(parser)
+    parser.add_argument(
+        "--reference", metavar="HF_ID_OR_FOLDER", help="the PyTorch model; default: the one export recorded"
+    )
+    parser.add_argument(
+        "--runtimes",
+        nargs="+",
+        metavar="NAME",
+        help="any of cpu, cuda and openvino, which must then run; default: those that are installed",
+    )
+
+
+def run(args: argparse.Namespace) -> Reply:
+    runtimes = args.runtimes and ",".join(args.runtimes).split(",")
+    found = ngm_onnx.verify(args.model, args.reference, runtimes, args.device)
+    rows = [
+        (
+            *(row.runtime, row.scenario, *map(_number, (row.error, row.base_error, row.kl))),
+            *(f"{row.top1:.0%}", *map(_number, (row.effect, row.term_error, row.mix_error))),
+            "ok" if row.ok else "FAILED",
+        )
+        for row in found.comparisons
+    ]
+    columns = [column for column in zip(_HEADER, *rows, strict=True) if any(column[1:])]
+    yardstick = f"{found.reference} in PyTorch" if found.reference else "none, so the model's own single pass"
+    lines = [f"Reference: {yardstick}", table(zip(*columns, strict=True))] if rows else []
+    lines += [f"skipped: {reason}" for reason in found.skipped]
+    lines += [f"failed: {reason}" for reason in found.failures]
+    lines.append("PASSED" if found.passed else "FAILED")
+    return Reply(asdict(found) | {"passed": found.passed}, "\n".join(lines), found.passed)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}"

@@ -1,0 +1,1 @@
+"""`verify`: whether a transformed model computes what its record says, in each runtime."""

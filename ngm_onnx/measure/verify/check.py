@@ -1,0 +1,249 @@
+"""Run a model and its base through each scenario in each runtime, and judge the results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ngm_onnx.corpus.tokens import load_tokenizer
+from ngm_onnx.decoder import flow
+from ngm_onnx.decoder.export import SOURCE_KEY
+from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.decoder.finder import well_formed
+from ngm_onnx.decoder.interface import Interface
+from ngm_onnx.decoder.memory import Memory, has_memory
+from ngm_onnx.errors import NgmError, naming_extras
+from ngm_onnx.folders import StrPath
+from ngm_onnx.measure.verify import metrics, probes
+from ngm_onnx.measure.verify.report import Comparison, Verification
+from ngm_onnx.measure.verify.scenarios import LENGTH, PREFILL, ROWS, SCENARIOS, Scenario, Values
+from ngm_onnx.progress import progress
+from ngm_onnx.runtime import providers
+from ngm_onnx.runtime.openvino import OpenVinoRunner, import_openvino
+from ngm_onnx.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from ngm_onnx.measure.verify.pytorch import Reference
+
+RUNTIMES = ("cpu", "cuda", "openvino")
+
+_TEXT = (
+    "The keeper of the lighthouse wrote down the weather every morning, and every morning the weather was "
+    "much the same: wind from the west, rain by noon, and 12 ships past the point before dark."
+)
+_TIMES_THE_BASE = 3
+
+
+def verify(
+    model: StrPath,
+    reference: StrPath | None = None,
+    runtimes: Sequence[str] | None = None,
+    device: str = "cpu",
+) -> Verification:
+    """Check a transformed model. `reference` is its PyTorch source; by default, the one `export` recorded.
+
+    By default, each of RUNTIMES that is installed takes part. One that is named must run, as must `device`.
+    """
+    if unknown := [name for name in [*(runtimes or ()), device] if name not in RUNTIMES]:
+        raise NgmError(f"the runtimes are {', '.join(RUNTIMES)}, and {unknown[0]!r} is none of them")
+    required = [*(runtimes or ["cpu"]), *[device] * (device != "cpu")]
+    with well_formed():
+        check = _Check(ModelFiles.find(model))
+    report = check.report
+    if report.passed:
+        check.prepare(reference)
+    for runtime in progress("verify", dict.fromkeys([*(runtimes or RUNTIMES), *required])):
+        if check.is_sound:
+            try:
+                check.run_in(runtime)
+            except NgmError as error:
+                (report.failures if runtime in required else report.skipped).append(f"{runtime}: {error}")
+    return report
+
+
+class _Check:
+    def __init__(self, files: ModelFiles) -> None:
+        self._files, loaded = files, files.load()
+        self._recorded_source = loaded.metadata_props.get(SOURCE_KEY)
+        if (memory := Memory.of(loaded)) is None:
+            raise NgmError(
+                "the memory's record was dropped from the metadata, so there is nothing to check it against"
+                if has_memory(loaded)
+                else "this model has no memory to verify; transform adds one"
+            )
+        interface = Interface.of(loaded.graph)
+        self._vocabulary = flow.static_dim(interface.logits, -1)
+        self._takes_embeddings = interface.takes_embeddings
+        self._memory, self._layers = memory, list(memory.ngm["layers"]) if memory.ngm else []
+        self._graph = graph = probes.survey(loaded, memory)
+        self.report = Verification(failures=list(graph.faults))
+        self.is_sound = not graph.faults
+        """False once it is known that running the model further would show nothing."""
+        self._same_model = 0.6 if graph.quantised else 0.1 if graph.half else 0.01
+        self._floor = 5e-2 if graph.quantised else 5e-3 if graph.half else 2e-5
+        self._exact = 3e-2 if graph.half else 1e-3
+        self._reference: Reference | None = None
+        self._yardsticks: list[np.ndarray] = []
+        """Log-probabilities of each row on its own: the base model's, then the model's."""
+
+    def prepare(self, given: StrPath | None) -> None:
+        """Load the reference, and choose the rows to run."""
+        if source := str(given or self._recorded_source or ""):
+            try:
+                with naming_extras():
+                    from ngm_onnx.measure.verify.pytorch import Reference
+                self._reference, self.report.reference = Reference(source), source
+            except NgmError as error:
+                if given:
+                    raise
+                self.report.skipped.append(f"the recorded source as a reference: {error}")
+        tokens = self._ids()
+        if self._reference:
+            (size, width), count = self._reference.table.shape, self._reference.num_layers
+            if (count, width) != (self._memory.num_layers, self._graph.width) or size <= tokens.max():
+                self._reject([f"it has {count} layers of width {width}, and {size:,} tokens"])
+            elif self._takes_embeddings:
+                tokens = self._reference.table[tokens]
+        elif self._takes_embeddings:
+            tokens = np.random.default_rng(0).normal(0, 0.1, (LENGTH, self._graph.width)).astype(np.float32)
+        self._rows = [tokens[part] for part in ROWS]
+        if self._memory.passes:
+            self.report.skipped.append(f"what {', '.join(self._memory.passes)} should compute is not known")
+
+    def run_in(self, runtime: str) -> None:
+        """Raises NgmError if the runtime is missing or cannot run the base model."""
+        load: Callable[..., Runner] = partial(Runner, self._files.graph, runtime)
+        if runtime == "openvino":
+            import_openvino()
+            load = partial(OpenVinoRunner, self._files.graph)
+        else:
+            providers.require(runtime)
+        streams = [probes.STREAM.format(layer) for layer in self._layers]
+        base = self._run_base(
+            runtime, load(edit=partial(probes.probe_base, layers=self._layers)), [probes.EMBEDDING, *streams]
+        )
+        if not self.is_sound:
+            return
+        if not base:
+            raise NgmError("the base model runs in no scenario")
+        outputs = [*streams, *map(probes.TERM.format, self._layers)]
+        outputs += [probes.UNMIXED] * bool(self._memory.corpus)
+        try:
+            runner = load(edit=partial(probes.probe_memory, found=self._graph))
+            if len(self._yardsticks) == 1:
+                self._yardsticks.append(self._model_yardstick(runner))
+            for scenario, values in base.items():
+                self._compare(runtime, scenario, self._run(scenario, runner, outputs), values)
+        except NgmError as error:
+            self.report.failures.append(f"{runtime} runs the base model, but not this one: {error}")
+
+    def _run_base(self, runtime: str, runner: Runner, outputs: list[str]) -> dict[Scenario, Values]:
+        if not self._yardsticks:
+            if self._reference:
+                row, values = self._rows[0], self._run(PREFILL, runner, outputs)
+                if found := list(self._reference.mismatches(row, values, self._layers, self._same_model)):
+                    self._reject(found)
+                    return {}
+            self._yardsticks.append(self._alone(self._reference.logits if self._reference else runner))
+        results = {}
+        for scenario in SCENARIOS:
+            try:
+                values = self._run(scenario, runner, outputs)
+                logits = values["logits"]
+                if (apart := metrics.distance(logits, self._yardsticks[0][: len(logits)])) > self._same_model:
+                    raise NgmError(f"its logits are {apart:.0%} off")
+                results[scenario] = values
+            except NgmError as error:
+                self.report.skipped.append(f"{runtime}, {scenario}: the base model cannot do it ({error})")
+        return results
+
+    def _model_yardstick(self, runner: Runner) -> np.ndarray:
+        reference, memory = self._reference, self._memory
+        if reference is None or memory.passes:
+            return self._alone(runner)
+        logits = self._alone(partial(reference.logits, ngm=memory.ngm))
+        return self._mixed(logits) if memory.corpus else logits
+
+    def _compare(self, runtime: str, scenario: Scenario, values: Values, base: Values) -> None:
+        actual, base_actual = (metrics.log_softmax(side["logits"]) for side in (values, base))
+        base_wanted, wanted = (rows[: len(actual)] for rows in self._yardsticks)
+        error, base_error = metrics.largest(actual, wanted), metrics.largest(base_actual, base_wanted)
+        term_error = max((self._term_error(i, values, base) for i in self._layers), default=None)
+        mix_error = None
+        if self._memory.corpus:
+            mix_error = metrics.largest(actual, self._mixed(values[probes.UNMIXED]))
+        limits = {
+            "the log-probabilities are": (error, _TIMES_THE_BASE * base_error + self._floor * np.ptp(wanted)),
+            "the injected term is": (term_error, self._exact),
+            "the corpus mixture is": (mix_error, 2 * self._exact),
+        }
+        failures = [
+            f"{runtime}, {scenario.name}: {what} off by {found:.2g}, and the limit is {limit:.2g}"
+            for what, (found, limit) in limits.items()
+            if found is not None and not found <= limit
+        ]
+        self.report.failures += failures
+        self.report.comparisons.append(
+            Comparison(
+                runtime,
+                scenario.name,
+                error,
+                kl=metrics.kl_divergence(wanted, actual),
+                top1=float(np.mean(actual.argmax(1) == wanted.argmax(1))),
+                base_error=base_error,
+                effect=metrics.largest(actual, base_actual),
+                term_error=term_error,
+                mix_error=mix_error,
+                ok=not failures,
+            )
+        )
+
+    def _term_error(self, layer: int, values: Values, base: Values) -> float:
+        """From the model's own stream and the base model's own embedding, so no rounding builds up."""
+        ngm, h, e = self._memory.ngm or {}, values[probes.STREAM.format(layer)], base[probes.EMBEDDING]
+        wanted = np.concatenate([metrics.injected_term(h[at], e[at], ngm) for _, at in self._spans(len(h))])
+        # Where every gate is shut, the term is measured against what a cosine of 0.001 would let through.
+        size = max(np.abs(wanted).max(), 1e-3 * abs(ngm["scale"]) * np.abs(e).max(), 1e-30)
+        return metrics.largest(values[probes.TERM.format(layer)] / size, wanted / size)
+
+    def _mixed(self, logits: np.ndarray) -> np.ndarray:
+        from ngm_onnx.measure import corpus_reference
+
+        mix = partial(corpus_reference.mix, self._files.graph)
+        return np.concatenate([mix(ids, logits[at]) for ids, at in self._spans(len(logits))])
+
+    def _spans(self, tokens: int) -> Iterator[tuple[np.ndarray, slice]]:
+        """The rows that make up the first `tokens` values, and where each lies among them."""
+        bounds = pairwise(np.cumsum([0, *map(len, self._rows)]))
+        return ((row, slice(*at)) for row, at in zip(self._rows, bounds, strict=True) if at[0] < tokens)
+
+    def _run(self, scenario: Scenario, runner: Runner, outputs: Sequence[str]) -> Values:
+        return scenario.run(runner, self._rows, outputs, "right" if self._graph.packs_rows else "left")
+
+    def _alone(self, source: Runner | Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        logits = [
+            source(row) if callable(source) else source.start(len(row)).step(row[None])[0]
+            for row in self._rows
+        ]
+        return metrics.log_softmax(np.concatenate(logits))
+
+    def _ids(self) -> np.ndarray:
+        """Text if there is a tokenizer, with ids that fill each digit of the history."""
+        if self._memory.corpus:
+            from ngm_onnx.measure import corpus_reference
+
+            return np.asarray(corpus_reference.sample_ids(self._files.graph, LENGTH))
+        size = self._vocabulary or 256
+        ids = np.random.default_rng(0).integers(size, size=LENGTH)
+        with suppress(NgmError, ModuleNotFoundError):
+            text = load_tokenizer(self._files.folder).encode(_TEXT, add_special_tokens=False).ids[:LENGTH]
+            ids[: len(text)] = text
+        ids[-6:-2] = size - 1, 0, 255, 256
+        return ids % size
+
+    def _reject(self, mismatches: list[str]) -> None:
+        self.report.failures.append(f"{self.report.reference} is another model: {'; '.join(mismatches)}")
+        self.is_sound = False

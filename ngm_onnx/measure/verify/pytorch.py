@@ -1,0 +1,39 @@
+"""The PyTorch model as a yardstick, once it is shown to be the model that the graph was made from."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ngm_onnx.measure import reference
+from ngm_onnx.measure.verify import probes
+from ngm_onnx.measure.verify.metrics import distance
+from ngm_onnx.measure.verify.scenarios import Values
+
+
+class Reference:
+    def __init__(self, source: str) -> None:
+        self.source, self._model = source, reference.load(source)
+        self.table: np.ndarray = self._model.get_input_embeddings().weight.detach().numpy()
+        self.num_layers = len(reference.decoder_layers(self._model))
+
+    def logits(self, row: np.ndarray, ngm: Mapping[str, Any] | None = None) -> np.ndarray:
+        return reference.run(self._model, row, **ngm or {}).logits.numpy()
+
+    def mismatches(self, row: np.ndarray, base: Values, layers: list[int], limit: float) -> Iterator[str]:
+        """Where the base graph's values for `row` are further from this model's than `limit`."""
+        result = reference.run(self._model, row, hidden_states=True)
+        states = [state.numpy() for state in result.hidden_states]
+        pairs = {"embedding": (base[probes.EMBEDDING], self.table[row])} if row.ndim == 1 else {}
+        for layer in layers:
+            stream = base[probes.STREAM.format(layer)]
+            pairs[f"output of layer {layer}"] = stream, states[layer]
+            distances = [distance(stream, state) for state in states]
+            if min(distances) < min(distances[layer], limit):
+                yield f"its layer {np.argmin(distances)} is what the graph has as layer {layer}"
+        pairs["logits"] = base["logits"], result.logits.numpy()
+        for name, (actual, wanted) in pairs.items():
+            if actual.shape != wanted.shape:
+                yield f"size of {name} {wanted.shape[1]}, not {actual.shape[1]}"
+            elif (apart := distance(actual, wanted)) > limit:
+                yield f"{name} {apart:.1%} apart"
