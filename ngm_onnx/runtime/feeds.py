@@ -4,6 +4,7 @@ import numpy as np
 
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.interface import Interface
+from ngm_onnx.decoder.memory import PREFIX
 from ngm_onnx.errors import NgmError
 
 
@@ -14,6 +15,7 @@ class Feeds:
         self._inputs = {
             name: (flow.dtype_of(value).numpy(), flow.rank_of(value), flow.static_dim(value, 0))
             for name, value in interface.inputs.items()
+            if not name.startswith(PREFIX)
         }
 
     def __call__(self, tokens: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:

@@ -66,7 +66,7 @@ class Decoding:
         self.length = 0
         """Positions so far, padding included."""
         self.inputs: dict[str, np.ndarray] = {}
-        """Values for graph inputs that have a default. Each holds until it is given again."""
+        """Values for the inputs that `edit` added, whose names start with PREFIX."""
         self.outputs: dict[str, np.ndarray] = {}
         """The further outputs of the last step."""
         self._mask = np.zeros((batch, capacity), np.int64)
