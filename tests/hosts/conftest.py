@@ -16,7 +16,12 @@ def check():
     """Holds an app's (context, logits) pairs against the reference. Beam search reports log-probabilities."""
 
     def check(model, seen, tolerance=FP32, normalised=False):
-        wanted = np.stack([expected(model, context)[:, -1] for context, _ in seen], axis=1)
+        after = {}  # one run of the reference serves every prefix of its context
+        for context in sorted((tuple(context) for context, _ in seen), key=len, reverse=True):
+            if context not in after:
+                logits = expected(model, list(context))
+                after |= {context[: t + 1]: logits[:, t] for t in range(len(context))}
+        wanted = np.stack([after[tuple(context)] for context, _ in seen], axis=1)
         if normalised:
             wanted -= np.logaddexp.reduce(wanted, axis=-1, keepdims=True)
         assert_parity(np.array([logits for _, logits in seen]), wanted, tolerance)

@@ -83,9 +83,15 @@ def test_its_own_ngram_drafting(zoo, tmp_path, app):
     assert_parity(rows, wanted[:, positions])
 
 
-@pytest.mark.parametrize("arch", ["gemma2", "qwen2-windowed"])  # every other layer, and every layer
-def test_a_sliding_window_model_far_past_its_window(zoo, tmp_path, app, check, arch):
-    folder = transformed(zoo.model(arch, "genai-fp32"), tmp_path).parent
+@pytest.mark.parametrize(
+    ("arch", "layers"), [("gemma2", [0, 2]), ("qwen2-windowed", [0, 1, 2, 3]), ("qwen2-windowed", [])]
+)
+def test_a_sliding_window_model_far_past_its_window(zoo, tmp_path, app, check, arch, layers):
+    source = zoo.copy(arch, "genai-fp32", tmp_path / "model")
+    config = json.loads(source.with_name("genai_config.json").read_text())
+    config["model"]["decoder"]["sliding_window"]["layers"] = layers  # an empty list means all
+    source.with_name("genai_config.json").write_text(json.dumps(config))
+    folder = transformed(source, tmp_path).parent
     script = [("append", IDS[2:]), ("generate", 5 * WINDOW), ("append", IDS[2:]), ("generate", 4)]
     check(arch, app(apps.genai_chat, folder, script, min_length=96))
 

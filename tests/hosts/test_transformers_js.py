@@ -26,12 +26,13 @@ def generate(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "rows", "tolerance"),
-    [("model.onnx", "fp32", ROWS[:1], FP32), ("model_fp16.onnx", "fp16", ROWS, FP16)],
+    ("name", "dtype", "tolerance"),
+    [("model.onnx", "fp32", FP32), ("model_fp16.onnx", "fp16", FP16)],
 )
-def test_a_folder_in_its_conventions(zoo, tmp_path, generate, check, name, dtype, rows, tolerance):
+def test_a_folder_in_its_conventions(zoo, tmp_path, generate, check, name, dtype, tolerance):
     path = transformed(zoo.model("llama", "transformers-js").with_name(name), tmp_path)
-    check("llama", generate(path.parents[1], rows, dtype=dtype), tolerance)
+    assert list(path.parent.glob("*.onnx")) == [path]  # the others would not fit the new config
+    check("llama", generate(path.parents[1], ROWS, dtype=dtype), tolerance)
 
 
 def test_q4(zoo, tmp_path, generate, check):

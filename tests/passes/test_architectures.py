@@ -1,5 +1,6 @@
 """One finder for every architecture: tiny random models and real ones against the PyTorch reference."""
 
+import json
 import re
 
 import numpy as np
@@ -36,6 +37,8 @@ GENAI = ["qwen3", "qwen2", "llama", "phi2", "phi3", "granite", "lfm2", "qwen3.5"
     [
         *[(arch, form) for arch in OPTIMUM for form in ("optimum", "optimum-nocache")],
         *[(arch, "genai-fp32") for arch in GENAI],
+        ("deepseek-v3", "optimum"),
+        ("gpt-oss", "optimum"),
         ("gemma2", "genai-unwindowed"),
         ("lfm2", "dynamo-nocache"),
     ],
@@ -85,7 +88,8 @@ def test_names_and_the_order_of_nodes_do_not_matter(zoo, tmp_path, arch, form):
 @pytest.mark.parametrize(
     ("arch", "form", "reason"),
     [
-        ("bert", "optimum-encoder", "encoder|causal"),
+        ("bert", "optimum-encoder", "encoder"),
+        ("modernbert", "optimum-encoder", "encoder"),
         ("opt-projected", "optimum", "narrower"),
         ("opt-post-norm", "optimum", "residual"),
         ("gemma3", "optimum-fp16", "FLOAT16.*FLOAT"),  # the exporter's fault: no host can feed its cache back
@@ -99,6 +103,14 @@ def test_what_cannot_be_done_right_is_refused_with_the_reason(zoo, tmp_path, arc
     message = str(refusal.value).replace(str(zoo.model(arch, form).parent), "")
     assert re.search(reason, message) and "\n" not in message
     assert not list(tmp_path.iterdir())
+
+
+def test_a_config_that_counts_other_layers_than_the_graph_is_refused(zoo, tmp_path):
+    path = zoo.copy("llama", "optimum", tmp_path / "model")
+    config = json.loads(path.with_name("config.json").read_text())
+    path.with_name("config.json").write_text(json.dumps(config | {"num_hidden_layers": 8}))
+    with pytest.raises(ngm_onnx.NgmError, match=r"4 layers.*says 8"):
+        ngm_onnx.transform(path)
 
 
 TEXT = "The cat sat on the mat. The dog sat on the log. Then the cat and the dog sat on the"

@@ -31,6 +31,7 @@ from tests.zoo import quantised
             for form in ("o3", "merged", "opset14")
         ],
         *[(arch, "optimum-fp16", FP16) for arch in ("llama", "qwen3")],
+        ("opt", "optimum-merged", FP32),  # its mask claims the length of the ids, which misleads the runtime
         ("llama", "dynamo", FP32),
         ("llama", "dynamo-functions", FP32),
         ("llama", "genai-fp16", FP16),

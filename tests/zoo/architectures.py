@@ -23,6 +23,13 @@ _WIDE_HEADS = {**_GROUPED, "head_dim": 32}  # not hidden_size / heads
 _EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 _ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA = {**_WIDE_HEADS, **_ALTERNATING, "query_pre_attn_scalar": 32}
+_DEEPSEEK = {
+    **dict.fromkeys(
+        ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 16
+    ),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+    **dict.fromkeys(("num_key_value_heads", "n_routed_experts"), 4),
+}
 _MROPE = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
 _QWEN3_VL = {
@@ -77,9 +84,12 @@ ARCHITECTURES = {
     "gpt-bigcode": ("gpt_bigcode", {}),
     "stablelm": ("stablelm", {**_GROUPED, "partial_rotary_factor": 0.5}),
     "mpt": ("mpt", {}),
+    "deepseek-v3": ("deepseek_v3", {**_MLP, **_EXPERTS, **_DEEPSEEK}),  # keys and values differ in size
+    "gpt-oss": ("gpt_oss", {**_WIDE_HEADS, **_ALTERNATING, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "opt-projected": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 32}),
     "opt-post-norm": ("opt", {"ffn_dim": 96, "do_layer_norm_before": False}),
     "bert": ("bert", _MLP),
+    "modernbert": ("modernbert", {**_MLP, "local_attention": WINDOW}),  # pre-norm, like a decoder
 }
 
 NEEDS_TRANSFORMERS_5 = {"qwen3.5"}
@@ -104,7 +114,9 @@ def save_checkpoint(arch, folder):
     if "vision_config" in settings:
         auto = transformers.AutoModelForImageTextToText
     else:
-        auto = transformers.AutoModelForMaskedLM if arch == "bert" else transformers.AutoModelForCausalLM
+        auto = (
+            transformers.AutoModelForMaskedLM if arch.endswith("bert") else transformers.AutoModelForCausalLM
+        )
         settings = _COMMON | settings
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(zlib.crc32(arch.encode()))

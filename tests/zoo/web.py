@@ -2,7 +2,7 @@
 
 Those folders are exports that scripts have reworked, and so are these:
 
-    model.onnx        GenAI's builder, with `num_logits_to_keep` and its weights in two chunks
+    model.onnx        GenAI's builder, with `num_logits_to_keep`, padding as a bias, and two data chunks
     model_fp16.onnx   Optimum's, through ONNX Runtime's fp16 converter: an fp32 cache and clipped residuals
     model_q4.onnx     GenAI's builder, int4
 """
@@ -26,7 +26,7 @@ def build(arch, folder):
     (folder / "onnx").mkdir()
     chunks = {"model.onnx": 2, "model_fp16.onnx": 1, "model_q4.onnx": 1}
     models = [
-        _keeping_last_logits(ir.load(zoo.model(arch, "genai-fp32"))),
+        _keeping_last_logits(_with_attention_bias(ir.load(zoo.model(arch, "genai-fp32")))),
         _in_half_precision(zoo.model(arch)),
         ir.load(zoo.model(arch, "genai-int4")),
     ]
@@ -55,6 +55,29 @@ def _keeping_last_logits(model):
     kept = ir.node("Slice", [head.inputs[0], start.outputs[0], end, one])
     graph.insert_before(head, [start, kept])
     head.replace_input_with(0, kept.outputs[0])
+    return model
+
+
+def _with_attention_bias(model):
+    """GroupQueryAttention then keeps padding in its cache, and so can take it on the left."""
+    graph, (ids, mask) = model.graph, model.graph.inputs[:2]
+    constants = {"one": 1, "axes": [1, 2], "middle": [1, 3], "blocked": np.float32(1e9)}
+    one, axes, middle, blocked = (_constant(graph, k, np.array(v)) for k, v in constants.items())
+
+    def op(kind, *inputs, **attributes):
+        graph.append(node := ir.node(kind, inputs, attributes))
+        return node.outputs[0]
+
+    penalty = op("Mul", op("Cast", op("Sub", mask, one), to=ir.DataType.FLOAT), blocked)
+    bias = op("Expand", op("Unsqueeze", penalty, axes), op("Shape", op("Unsqueeze", ids, middle)))
+    last = op("Expand", op("Sub", op("Shape", mask, start=1), one), op("Shape", mask, end=1))
+    last = op("Cast", last, to=ir.DataType.INT32)
+    for node in graph:
+        if node.op_type == "GroupQueryAttention":
+            node.resize_inputs(max(11, len(node.inputs)))
+            node.replace_input_with(5, last)
+            node.replace_input_with(10, bias)
+    graph.sort()
     return model
 
 
