@@ -9,7 +9,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
@@ -18,19 +17,17 @@ from typing import Any
 
 import numpy as np
 from infini_gram.engine import InfiniGramEngine
-from scipy import stats
 from tokengrams import MemmapIndex
 
 from ngm_onnx import Index, build_index_from_ids, read_documents
 from ngm_onnx.cli.shared import table
 from ngm_onnx.corpus.tokens import find_tokenizer, load_tokenizer, tokenize_documents
+from ngm_onnx.measure.timing import Ratio, Times, one_round
 
 SEPARATOR = 0xFFFF  # infini-gram's
 DOCUMENT_TOKENS = 1000
 QUERIES = 100
 PHRASES = 2000
-
-Times = dict[str, list[float]]
 
 
 def read_ids(files: list[Path], tokenizer: Path) -> np.ndarray:
@@ -65,15 +62,6 @@ def build_infini_gram(documents: np.ndarray, folder: Path) -> None:
     options = ["--data_dir", folder, "--save_dir", folder, "--mem", 8, "--ulimit", 1024]
     command = [sys.executable, "-m", "infini_gram.indexing", *map(str, options)]
     subprocess.run(command, check=True, capture_output=True)
-
-
-def one_round(times: Times, calls: dict[str, Callable[[], Any]], number: int, per: int = 1) -> None:
-    """Time each call once. The rounds take turns at who goes first."""
-    names = list(calls)
-    for name in names[number % len(names) :] + names[: number % len(names)]:
-        start = time.perf_counter()
-        calls[name]()
-        times.setdefault(name, []).append((time.perf_counter() - start) / per)
 
 
 def each(function: Callable[[Any], Any], queries: list[list[int]]) -> Callable[[], None]:
@@ -141,11 +129,9 @@ def cell(times: Times, name: str) -> str:
     text = f"{median:.2f} s" if min(times["ngm_onnx"]) > 0.02 else f"{median * 1e6:.1f} µs"
     if name == "ngm_onnx":
         return text
-    logs = np.log(np.divide(times[name], times["ngm_onnx"]))
-    if len(logs) == 1:
-        return f"{text}, {np.exp(logs[0]):.2f}x (one run)"
-    low, high = np.exp(stats.ttest_1samp(logs, 0).confidence_interval())
-    return f"{text}, {np.exp(logs.mean()):.2f}x ({low:.2f} to {high:.2f})"
+    ratio = Ratio.of(np.divide(times[name], times["ngm_onnx"]).tolist())
+    interval = "one run" if ratio.low is None else f"{ratio.low:.2f} to {ratio.high:.2f}"
+    return f"{text}, {ratio.value:.2f}x ({interval})"
 
 
 def main() -> None:

@@ -1,8 +1,12 @@
 import argparse
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import ngm_onnx
 from ngm_onnx.cli.shared import Reply, Verbs, add_model, table, verb
+
+if TYPE_CHECKING:
+    from ngm_onnx.measure.verify.report import Verification
 
 _HEADER = ("runtime", "scenario", "error", "base error", "KL", "top-1", "effect", "term", "mix", "")
 
@@ -24,6 +28,10 @@ def add(verbs: Verbs) -> None:
 def run(args: argparse.Namespace) -> Reply:
     runtimes = args.runtimes and ",".join(args.runtimes).split(",")
     found = ngm_onnx.verify(args.model, args.reference, runtimes, args.device)
+    return Reply(asdict(found) | {"passed": found.passed}, describe(found), found.passed)
+
+
+def describe(found: "Verification") -> str:
     rows = [
         (
             *(row.runtime, row.scenario, *map(_number, (row.error, row.base_error, row.kl))),
@@ -38,7 +46,7 @@ def run(args: argparse.Namespace) -> Reply:
     lines += [f"skipped: {reason}" for reason in found.skipped]
     lines += [f"failed: {reason}" for reason in found.failures]
     lines.append("PASSED" if found.passed else "FAILED")
-    return Reply(asdict(found) | {"passed": found.passed}, "\n".join(lines), found.passed)
+    return "\n".join(lines)
 
 
 def _number(value: float | None) -> str:

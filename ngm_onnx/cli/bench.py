@@ -1,0 +1,55 @@
+import argparse
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import ngm_onnx
+from ngm_onnx.cli.shared import Reply, Verbs, add_model, integers, table, verb
+
+if TYPE_CHECKING:
+    from ngm_onnx.measure.bench.compare import Benchmark
+
+_OPTIONS = ("lengths", "batches", "phases", "seconds", "loads", "threads", "device")
+
+
+def add(verbs: Verbs) -> None:
+    parser = verb(verbs, "bench", run, "time a model against its base", "bench model-ngm --plot latency.png")
+    add_model(parser)
+    parser.add_argument("--base", metavar="MODEL", help="default: the model with its memory taken out")
+    parser.add_argument("--plot", type=_picture, metavar="PNG", help="draw the latency figure")
+    parser.add_argument("--lengths", type=integers, metavar="N,N", help="default: 256,1024,2048,4096")
+    parser.add_argument("--batches", type=integers, metavar="N,N", help="default: 1,8")
+    parser.add_argument("--phases", nargs="+", choices=("prefill", "decode"), help="default: both")
+    parser.add_argument("--seconds", type=float, metavar="S", help="to spend on each case; default: 8")
+    parser.add_argument("--loads", type=int, metavar="N", help="how often to load both models; default: 6")
+    parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+
+
+def _picture(name: str) -> str:
+    if not name.lower().endswith((".png", ".svg", ".pdf")):
+        raise argparse.ArgumentTypeError("the name must end in .png, .svg or .pdf")
+    return name
+
+
+def run(args: argparse.Namespace) -> Reply:
+    draw = args.plot and ngm_onnx.draw_latency  # a missing extra shows before the minutes of timing
+    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    found = ngm_onnx.bench(args.model, args.base, **options)
+    written = f"\nWrote {draw(found, args.plot)}" if draw else ""
+    return Reply(asdict(found), describe(found) + written)
+
+
+def describe(found: "Benchmark") -> str:
+    rows: list[tuple[object, ...]] = [
+        ("phase", "tokens", "batch", "base ms", "model ms", "overhead [95%]", "rounds")
+    ]
+    for timing in found.timings:
+        times = (f"{seconds * 1e3:.2f}" for seconds in (timing.base_seconds, timing.seconds))
+        rows.append((*asdict(timing.case).values(), *times, timing.ratio.as_overhead(), timing.rounds))
+    peaks = [
+        f"peak memory, {p.case}: base {_size(p.base_bytes)}, model {_size(p.bytes)}" for p in found.peaks
+    ]
+    return "\n".join([table(rows), *peaks, *(f"skipped: {reason}" for reason in found.skipped)])
+
+
+def _size(count: int | None) -> str:
+    return "unknown" if count is None else f"{count / 1e6:,.0f} MB"

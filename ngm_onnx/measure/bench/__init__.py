@@ -1,0 +1,1 @@
+"""`bench`: what a memory costs in time and in memory."""
