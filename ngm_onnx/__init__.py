@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from ngm_onnx.corpus.texts import read_documents as read_documents
     from ngm_onnx.decoder.export import export as export
     from ngm_onnx.decoder.summary import inspect as inspect
+    from ngm_onnx.measure.alignment import alignment as alignment
+    from ngm_onnx.measure.bench.compare import bench as bench
+    from ngm_onnx.measure.bench.figure import draw_latency as draw_latency
+    from ngm_onnx.measure.perplexity import evaluate as evaluate
+    from ngm_onnx.measure.pictures import draw_alignment as draw_alignment
+    from ngm_onnx.measure.tasks import evaluate_tasks as evaluate_tasks
+    from ngm_onnx.measure.tune import tune as tune
+    from ngm_onnx.measure.verify.check import verify as verify
+    from ngm_onnx.passes.corpus import CorpusPass as CorpusPass
+    from ngm_onnx.passes.recipe import CorpusWeights as CorpusWeights
     from ngm_onnx.passes.ngm import NgmPass as NgmPass
     from ngm_onnx.passes.recipe import NgmSettings as NgmSettings
     from ngm_onnx.passes.recipe import Recipe as Recipe
@@ -35,9 +45,19 @@ _MODULE_OF: dict[str, str] = {
     "Recipe": "passes.recipe",
     "Splice": "passes.splice",
     "SplicePass": "passes.splice",
+    "verify": "measure.verify.check",
+    "bench": "measure.bench.compare",
+    "draw_latency": "measure.bench.figure",
     "Runner": "runtime.runner",
     "Generator": "runtime.generate",
     "generate": "runtime.generate",
+    "evaluate": "measure.perplexity",
+    "evaluate_tasks": "measure.tasks",
+    "tune": "measure.tune",
+    "alignment": "measure.alignment",
+    "draw_alignment": "measure.pictures",
+    "CorpusPass": "passes.corpus",
+    "CorpusWeights": "passes.recipe",
     "Index": "corpus.index",
     "build_index": "corpus.build",
     "build_index_from_ids": "corpus.build",

@@ -1,16 +1,27 @@
 import argparse
 from dataclasses import asdict
+from statistics import fmean
+from typing import TYPE_CHECKING
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_model, describe_memory, table, verb
+from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, describe_memory, given, table, verb
+
+if TYPE_CHECKING:
+    from ngm_onnx.measure.alignment import Alignment
 
 
 def add(verbs: Verbs) -> None:
     parser = verb(verbs, "inspect", run, "show what is found in a model", "inspect model.onnx")
     add_model(parser)
+    add_texts(parser)
+    parser.add_argument("--plot", metavar="PNG", help="draw how the stream meets the text's n-gram vectors")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="of the text; default: 2000")
+    parser.set_defaults(misuse=parser.error)
 
 
 def run(args: argparse.Namespace) -> Reply:
+    if args.plot and not args.texts:
+        args.misuse("--plot needs --text")
     found = ngm_onnx.inspect(args.model)
     unrecorded = "present, but its metadata was dropped" if found.has_memory else "none"
     rows = [
@@ -22,4 +33,19 @@ def run(args: argparse.Namespace) -> Reply:
         ("cache", found.cache),
         *(describe_memory(found.memory) if found.memory else [("memory", unrecorded)]),
     ]
-    return Reply(asdict(found), table(rows))
+    if not args.texts:
+        return Reply(asdict(found), table(rows))
+    seen = ngm_onnx.alignment(args.model, args.texts, **given(args, "fields", "max_tokens", "device"))
+    picture = ngm_onnx.draw_alignment(seen, args.plot) if args.plot else None
+    lines = [table(rows), "", _layers(seen), *[f"Wrote {picture}"] * bool(picture)]
+    return Reply(asdict(found) | {"alignment": asdict(seen), "plot": picture}, "\n".join(lines))
+
+
+def _layers(seen: "Alignment") -> str:
+    """Means over the n-gram sizes."""
+    curves = (seen.cosine, seen.shuffled_cosine, seen.random_cosine)
+    rows: list[tuple[object, ...]] = [("layer", "cosine", "shuffled", "random", "gate open", "injection")]
+    for layer, injection in enumerate(seen.injection):
+        *cosines, opened = (fmean(size[layer] for size in curve) for curve in (*curves, seen.gate_open))
+        rows.append((layer, *(f"{cosine:+.3f}" for cosine in cosines), f"{opened:.0%}", f"{injection:.4%}"))
+    return table(rows)

@@ -61,6 +61,25 @@ def add_fields(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_texts(parser: argparse.ArgumentParser, group: Any = None, *, required: bool = False) -> None:
+    """--text, in `group` if one is given, and --field."""
+    (group or parser).add_argument(
+        "--text",
+        dest="texts",
+        nargs="+",
+        action="extend",
+        required=required,
+        metavar="FILE",
+        help="text, JSON Lines, gzip or a folder",
+    )
+    add_fields(parser)
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these options that have a value, so that the others keep the function's default."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
 def integers(text: str) -> tuple[int, ...]:
     """An option's value such as 1,14."""
     return tuple(int(part) for part in text.split(","))
@@ -83,12 +102,16 @@ def command(*words: object) -> str:
     return "python -m ngm_onnx " + shlex.join(map(str, words))
 
 
+def describe_ngm(ngm: dict[str, Any]) -> str:
+    layers, ngrams = (",".join(map(str, ngm[key])) for key in ("layers", "ngrams"))
+    return f"layers {layers}; n-grams {ngrams}; scale {ngm['scale']:g}; gate {ngm['gate']}"
+
+
 def describe_memory(memory: "Memory") -> list[tuple[str, str]]:
     """Rows for a table."""
     rows = []
-    if ngm := memory.ngm:
-        layers, ngrams = (",".join(map(str, ngm[key])) for key in ("layers", "ngrams"))
-        rows.append(("NGM", f"layers {layers}; n-grams {ngrams}; scale {ngm['scale']:g}; gate {ngm['gate']}"))
+    if memory.ngm:
+        rows.append(("NGM", describe_ngm(memory.ngm)))
     if corpus := memory.corpus:
         rows.append(("corpus", f"{corpus['tokens']:,} tokens; anyone with this model can recover the text"))
     if memory.passes:

@@ -1,0 +1,86 @@
+import argparse
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import ngm_onnx
+from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, given, table, verb
+
+if TYPE_CHECKING:
+    from ngm_onnx.measure.tasks import TaskScore
+
+_COMMON = ("base", "seed", "device")
+_FOR_TEXT = ("fields", "max_tokens", "window")
+_FOR_TASKS = (
+    *("task_folder", "limit", "shots", "chat", "batch_size", "max_new_tokens"),
+    *("temperature", "top_k", "top_p", "run_code", "samples"),
+)
+
+
+def add(verbs: Verbs) -> None:
+    parser = verb(verbs, "eval", run, "tell whether the memory helps", "eval model-ngm --text notes.txt")
+    add_model(parser)
+    parser.add_argument("--base", metavar="MODEL", help="default: MODEL with its memory taken out")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument(
+        "--tasks",
+        type=lambda names: names.split(","),
+        metavar="NAMES",
+        help="tasks of lm-evaluation-harness, or their YAML files, with commas between",
+    )
+    add_texts(parser, what)
+    parser.add_argument("--seed", type=int, help="default: 0")
+    option = parser.add_argument_group("with --text").add_argument
+    option("--max-tokens", type=int, metavar="N", help="sample a longer text; 0 takes all; default: 32000")
+    option("--window", type=int, metavar="N", help="the longest context; default: 512")
+    option = parser.add_argument_group("with --tasks; by default, each task's own setting").add_argument
+    option("--task-folder", metavar="DIR", help="YAML files of your own tasks and groups, to name in --tasks")
+    option("--limit", type=int, metavar="N", help="the first N items of each task")
+    option("--shots", type=int, metavar="N", help="examples in each prompt")
+    option("--chat", action="store_true", default=None, help="apply the chat template")
+    option("--batch-size", type=int, metavar="N", help="prompts that generate together; default: 8")
+    option("--max-new-tokens", type=int, metavar="N")
+    option("--temperature", type=float, metavar="T")
+    option("--top-k", type=int, metavar="K")
+    option("--top-p", type=float, metavar="P")
+    option("--run-code", action="store_true", default=None, help="let a task run code that the model wrote")
+    option("--samples", metavar="JSONL", help="write each prompt and its answers here")
+    parser.set_defaults(misuse=parser.error)
+
+
+def run(args: argparse.Namespace) -> Reply:
+    if stray := given(args, *(_FOR_TASKS if args.texts else _FOR_TEXT)):
+        name = next(iter(stray)).replace("_", "-").replace("fields", "field")
+        args.misuse(f"--{name} does not go with {'--text' if args.texts else '--tasks'}")
+    return _text(args) if args.texts else _tasks(args)
+
+
+def _text(args: argparse.Namespace) -> Reply:
+    found = ngm_onnx.evaluate(args.model, args.texts, **given(args, *_COMMON, *_FOR_TEXT))
+    sampled = f", sampled from {found.text_tokens:,} (--max-tokens 0 takes all)"
+    rows = [
+        ("tokens", f"{found.tokens:,}" + sampled * (found.tokens < found.text_tokens)),
+        ("perplexity", f"{found.perplexity:.4f}"),
+    ]
+    if found.difference is None:
+        rows.append(("base", "none: the model has no memory, and no --base is given"))
+    else:
+        why = f" (an effect takes a change of {found.threshold:.1%} or more, and an interval without 0)"
+        rows += [
+            ("base", f"{found.base_perplexity:.4f}"),
+            ("change", f"{found.difference.as_percent()}, 95% interval"),
+            ("top-1 changed", f"{found.top1_changed:.2%} of predictions"),
+            ("verdict", str(found.verdict) + why * (found.verdict == "no effect")),
+        ]
+    return Reply(asdict(found), table(rows))
+
+
+def _tasks(args: argparse.Namespace) -> Reply:
+    scores = ngm_onnx.evaluate_tasks(args.model, args.tasks, **given(args, *_COMMON, *_FOR_TASKS))
+    header = ("task", "metric", "items", "score", "base", "change, 95% interval", "verdict")
+    return Reply({"scores": list(map(asdict, scores))}, table([header, *map(_row, scores)]))
+
+
+def _row(s: "TaskScore") -> tuple[object, ...]:
+    base = "-" if s.base_score is None else f"{s.base_score:.4f}"
+    change = f"{d.mean:+.4f} [{d.low:+.4f}, {d.high:+.4f}]" if (d := s.difference) else "-"
+    return s.task, s.metric, s.items, f"{s.score:.4f}", base, change, s.verdict or "-"

@@ -1,0 +1,55 @@
+"""Paired differences between two models, with 95% intervals and a verdict."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+NEGLIGIBLE = 0.001
+"""A smaller difference is no effect, however certain: 0.1% of a perplexity, or 0.1 points of an accuracy."""
+
+_BLOCKS, _SHORTEST_BLOCK = 32, 16
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The model's mean less the base's, and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def verdict(self, higher_is_better: bool = False) -> str:
+        """better, worse or no effect."""
+        if self.low <= 0 <= self.high or abs(self.mean) < NEGLIGIBLE:
+            return "no effect"
+        return "better" if (self.mean > 0) == higher_is_better else "worse"
+
+    def as_percent(self) -> str:
+        """A difference in nats as the change in perplexity."""
+        mean, low, high = 100 * np.expm1([self.mean, self.low, self.high])
+        digits = 2 if high - low >= 0.1 else 4
+        return f"{mean:+.{digits}f}% [{low:+.{digits}f}, {high:+.{digits}f}]"
+
+
+def over_tokens(differences: np.ndarray) -> Difference:
+    """Of two or more tokens in the order of the text. Neighbours go together, so blocks are resampled."""
+    blocks = np.array_split(differences, np.clip(len(differences) // _SHORTEST_BLOCK, 2, _BLOCKS))
+    return _around(differences.mean(), np.array([block.mean() for block in blocks]))
+
+
+def over_items(scores: np.ndarray, base_scores: np.ndarray) -> Difference:
+    """Of two or more independent items."""
+    units = differences = scores - base_scores
+    if np.isin([scores, base_scores], (0, 1)).all():
+        # Right or wrong: with few disagreements the spread is underrated, so one each way is added.
+        units = np.append(differences, (-1, 1))
+    return _around(differences.mean(), units)
+
+
+def _around(mean: float, units: np.ndarray) -> Difference:
+    """Student's interval on the bootstrap's error: its percentiles are too narrow for few units."""
+    count = len(units)
+    error = stats.bootstrap((units,), np.mean, n_resamples=2000, batch=100, method="basic", rng=0)
+    margin = stats.t.ppf(0.975, count - 1) * error.standard_error * np.sqrt(count / (count - 1))
+    return Difference(float(mean), float(mean - margin), float(mean + margin))

@@ -1,0 +1,79 @@
+"""Cut texts into windows that a model can take, and draw a sample of them from all over."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ngm_onnx.corpus.texts import read_documents
+from ngm_onnx.corpus.tokens import Tokenizer, encode, load_tokenizer, tokenize_documents
+from ngm_onnx.decoder.config import context_length
+from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.errors import NgmError
+from ngm_onnx.folders import StrPath
+from ngm_onnx.progress import progress
+
+Texts = StrPath | Iterable[StrPath]
+
+MIN_TOKENS_TO_SPLIT = 64
+
+
+@dataclass(frozen=True)
+class Sample:
+    windows: list[np.ndarray]
+    """Token ids, in the order of the text. The first of each window is only context."""
+    text_tokens: int
+    """How many tokens could be scored in the whole text."""
+
+
+def scored_tokens(windows: Iterable[np.ndarray]) -> int:
+    return sum(len(ids) - 1 for ids in windows)
+
+
+def sample_windows(
+    model: StrPath, texts: Texts, fields: Sequence[str] | None, *, window: int, max_tokens: int, seed: int = 0
+) -> Sample:
+    """Random windows that score at most `max_tokens` tokens (0: all). No window spans two documents."""
+    if window < 2 or max_tokens < 0 or max_tokens == 1 or seed < 0:
+        raise NgmError("the window must be 2 or more, max-tokens 0 or at least 2, and the seed 0 or more")
+    files = ModelFiles.find(model)
+    tokenizer = load_tokenizer(files.folder)
+    stride = min(window - 1, (context_length(files) or window) - 1, max_tokens or window)
+    lead, rng = _start_token(tokenizer), np.random.default_rng(seed)
+    kept: list[tuple[float, int, np.ndarray]] = []  # a heap by lot, with each window's place in the text
+    held = total = 0
+    with progress("reading", unit="tokens") as bar:
+        for document in tokenize_documents(read_documents(texts, fields), tokenizer):
+            ids = np.concatenate([lead, document])
+            for start in range(0, len(ids) - 1, stride):
+                piece = np.concatenate([lead, ids[start + len(lead) : start + stride + 1]])
+                heapq.heappush(kept, (rng.random(), total, piece))
+                held, total = held + len(piece) - 1, total + len(piece) - 1
+                while max_tokens and held - (len(kept[0][2]) - 1) >= max_tokens:
+                    held -= len(heapq.heappop(kept)[2]) - 1
+            bar.update(len(document))
+    if total < 2:
+        raise NgmError(f"the text is empty or too short: it has {total} tokens to predict")
+    if max_tokens and held > max_tokens:
+        kept[0] = (*kept[0][:2], kept[0][2][: max_tokens - held])
+    return Sample([ids for _, _, ids in sorted(kept, key=lambda entry: entry[1])], total)
+
+
+def halves(windows: Sequence[np.ndarray], seed: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Two random halves with no token in common to predict. The first is shuffled; the second keeps order."""
+    if (tokens := scored_tokens(windows)) < MIN_TOKENS_TO_SPLIT:
+        raise NgmError(
+            f"the text has {tokens} tokens to predict; it takes {MIN_TOKENS_TO_SPLIT} to hold half out"
+        )
+    stride = tokens // 4  # cuts only the windows of a short text
+    pieces = [ids[at : at + stride + 1] for ids in windows for at in range(0, len(ids) - 1, stride)]
+    order = np.random.default_rng(seed).permutation(len(pieces))
+    cut = np.searchsorted(np.cumsum([len(pieces[i]) - 1 for i in order]), tokens // 2, side="right")
+    return [pieces[i] for i in order[:cut]], [pieces[i] for i in sorted(order[cut:])]
+
+
+def _start_token(tokenizer: Tokenizer) -> np.ndarray:
+    """The token that the tokenizer puts before a text, if any: such a model needs it in every window."""
+    plain, marked = encode(tokenizer, "a"), tokenizer.encode("a", add_special_tokens=True).ids
+    return np.array(marked[:1] if marked[:1] != plain[:1] else [], np.int64)

@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import ngm_onnx
+from ngm_onnx import NgmError, Runner
+from ngm_onnx.cli import main
+from ngm_onnx.measure import scoring
+from ngm_onnx.measure.windows import halves, sample_windows
+from tests import parity
+from tests.measure import texts
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return texts.with_word_tokens(tmp_path_factory.mktemp("words") / "model")
+
+
+@pytest.fixture(scope="module")
+def text(model):
+    return texts.write(model.parent.parent / "own.jsonl", texts.sampled(model, documents=12))
+
+
+def transformers_perplexity(arch, windows):
+    with torch.no_grad():
+        losses = [
+            parity.pytorch(arch)(ids[None], labels=ids[None]).loss for ids in map(torch.tensor, windows)
+        ]
+    return np.exp(np.average(losses, weights=[len(ids) - 1 for ids in windows]))
+
+
+@pytest.mark.parametrize(
+    ("arch", "form"),
+    [
+        ("llama", "optimum"),
+        ("gpt2", "optimum-nocache"),
+        ("llama", "genai-last-logits"),
+        ("lfm2", "genai-fp32"),
+    ],
+)
+def test_perplexity_agrees_with_transformers(arch, form, tmp_path, monkeypatch):
+    monkeypatch.setattr(scoring, "MAX_LOGITS", 512 * 7)  # several steps a window
+    long, short = np.random.default_rng(0).integers(0, 512, 70).tolist(), parity.IDS
+    path = texts.write(tmp_path / "text.jsonl", [long, [], [5], short])
+    found = ngm_onnx.evaluate(texts.with_word_tokens(tmp_path / "model", arch, form), path, window=40)
+    assert found.perplexity == pytest.approx(
+        transformers_perplexity(arch, [long[:40], long[39:], short]), 1e-4
+    )
+    assert (found.tokens, found.base_perplexity, found.verdict) == (69 + 19, None, None)
+
+
+def test_each_window_starts_with_the_tokenizers_start_token(tmp_path):
+    model = texts.with_word_tokens(tmp_path / "model", start_token=True)
+    sample = sample_windows(
+        model, texts.write(tmp_path / "t.jsonl", [range(5, 10)]), None, window=4, max_tokens=0
+    )
+    assert [ids.tolist() for ids in sample.windows] == [[1, 5, 6, 7], [1, 8, 9]]
+
+
+def test_a_long_text_is_sampled_all_over_and_halved_without_overlap(model, tmp_path):
+    path = texts.write(tmp_path / "t.jsonl", [range(512)])
+    sample = sample_windows(model, path, None, window=9, max_tokens=203)
+    first, second = (np.concatenate([ids[1:] for ids in half]) for half in halves(sample.windows, 0))
+    assert (sample.text_tokens, len(first) + len(second), len({*first, *second})) == (511, 203, 203)
+    assert abs(len(first) - len(second)) <= 16
+    assert min(np.histogram([*first, *second], 4, (0, 512))[0]) >= 16
+
+
+def test_a_step_holds_a_bounded_number_of_logits(zoo):
+    scorer = scoring.Scorer(Runner(zoo.model("llama-big-vocabulary")))
+    shapes = [logits.shape for logits in scorer.logits(np.arange(1000))]
+    assert sum(rows for rows, _ in shapes) == 1000
+    assert max(map(np.prod, shapes)) <= scoring.MAX_LOGITS
+
+
+def test_logits_count_only_up_to_a_constant():
+    shifted = np.log(np.array([[0.25, 0.75], [0.9, 0.1]], np.float32)) + np.float32([[200], [-200]])
+    losses, best = scoring.score_logits(shifted, np.array([0, 0]))
+    np.testing.assert_allclose(np.exp(-losses), [0.25, 0.9], rtol=1e-4)
+    assert best.tolist() == [1, 0]
+    with pytest.raises(NgmError, match="not finite"):
+        scoring.score_logits(shifted * np.nan, np.array([0, 0]))
+
+
+def test_a_model_against_itself_has_no_effect(model, text):
+    found = ngm_onnx.evaluate(model, text, base=model)
+    assert (found.verdict, found.top1_changed, found.difference.high) == ("no effect", 0, 0)
+
+
+def test_a_wrecked_model_is_worse_than_its_recovered_base(model, text, tmp_path, capsys):
+    wrecked = parity.transformed(model, tmp_path, scale=50)
+    assert main(["eval", str(wrecked), "--text", str(text), "--json"]) == 0
+    found, reverse = json.loads(capsys.readouterr().out), ngm_onnx.evaluate(model, text, base=wrecked)
+    assert (found["verdict"], reverse.verdict) == ("worse", "better")
+    assert found["base_perplexity"] == pytest.approx(reverse.perplexity)
+    assert found["top1_changed"] > 0.2
+
+
+def test_the_command_says_that_it_sampled_and_needs_no_torch(model, text):
+    code = "import sys; from ngm_onnx.cli import main; main(); assert 'torch' not in sys.modules"
+    arguments = ["eval", model, "--base", model, "--text", text, "--max-tokens", "150"]
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True
+    )
+    assert "150, sampled from 1,200" in done.stdout
+    assert "no effect" in done.stdout
+
+
+def test_refusals(model, text, zoo, tmp_path):
+    with pytest.raises(NgmError, match="different vocabularies"):
+        ngm_onnx.evaluate(model, text, base=zoo.model("llama"))
+    with pytest.raises(NgmError, match="empty or too short"):
+        ngm_onnx.evaluate(model, texts.write(tmp_path / "empty.jsonl", [[], [4]]))
+    with pytest.raises(NgmError, match="inputs_embeds"):
+        ngm_onnx.evaluate(zoo.model("llama", "genai-embeds"), text)
+    with pytest.raises(SystemExit, match="2"):
+        main(["eval", str(model), "--text", str(text), "--limit", "3"])

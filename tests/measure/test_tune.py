@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+import ngm_onnx
+from ngm_onnx import NgmError, NgmSettings, Recipe, Runner
+from ngm_onnx.cli import main
+from ngm_onnx.measure.probe import Probe
+from ngm_onnx.measure.scoring import Scorer
+from ngm_onnx.measure.search import best_sum
+from tests import parity
+from tests.measure import texts
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return texts.with_word_tokens(tmp_path_factory.mktemp("words") / "model", "qwen2")
+
+
+@pytest.mark.parametrize("form", ["optimum", "optimum-merged", "optimum-nocache", "genai-fp32"])
+def test_one_session_gives_each_recipe_and_the_base(zoo, form, tmp_path):
+    already = parity.transformed(zoo.model("llama", form), tmp_path, layers=[1])
+    probe, (with_ngm, base) = (
+        Probe(already, NgmSettings(ngrams=(1, 2, 3))),
+        parity.expected("llama", parity.IDS),
+    )
+    for settings, expected in ((NgmSettings(**parity.NGM), (with_ngm, base)), (None, (base, with_ngm))):
+        probe.use(settings)
+        parity.assert_parity(next(probe.scorer.logits(np.array(parity.IDS))), expected)
+
+
+def test_places_that_help_together_are_chosen_whatever_their_sign():
+    slopes = np.random.default_rng(0).normal([[-0.3], [0], [-0.3], [0.2]], 1, (4, 5000))
+    assert best_sum(dict(enumerate(slopes))) == [0, 2]
+
+
+@pytest.mark.parametrize(("layer", "size", "scale"), [(0, 3, 3), (2, 2, -5)])
+def test_a_planted_gain_is_found(model, tmp_path, layer, size, scale):
+    planted = parity.transformed(model, tmp_path, layers=[layer], ngrams=[size], scale=scale)
+    text = texts.write(tmp_path / "text.jsonl", texts.sampled(planted, documents=96))
+    done = ngm_onnx.tune(model, text, tmp_path / "recipe.toml", budget=50_000)
+    assert done.verdict == "better"
+    assert layer in done.recipe.ngm.layers
+    tuned = ngm_onnx.transform(model, tmp_path / "tuned", recipe=tmp_path / "recipe.toml").folder
+    found, possible = (ngm_onnx.evaluate(path, text).difference.mean for path in (tuned, planted))
+    assert found < 0.6 * possible < 0
+
+
+def test_on_noise_it_says_so_and_writes_a_recipe_that_changes_nothing(model, tmp_path, capsys):
+    text, recipe = texts.write(tmp_path / "text.jsonl", texts.sampled(model)), tmp_path / "recipe.toml"
+    assert main(["tune", str(model), "--text", str(text), "-o", str(recipe), "--budget", "20000"]) == 0
+    assert "Nothing beats the base" in capsys.readouterr().out
+    tuned = ngm_onnx.transform(model, tmp_path / "tuned", recipe=recipe).folder
+    with_recipe, base = (Scorer(Runner(path)).score(np.array(parity.IDS)).losses for path in (tuned, model))
+    np.testing.assert_allclose(with_recipe, base, atol=1e-5)
+
+
+def test_one_short_document_is_split_and_an_old_recipe_replaced(model, tmp_path):
+    text, recipe = texts.write(tmp_path / "text.jsonl", texts.sampled(model, 1)), tmp_path / "recipe.toml"
+    recipe.write_text(Recipe().to_toml())
+    done = ngm_onnx.tune(model, text, recipe)
+    assert (done.search_tokens, done.held_out_tokens) == (50, 50)
+    assert Recipe.read(recipe) == done.recipe != Recipe()
+
+
+def test_refusals(model, tmp_path):
+    text = texts.write(tmp_path / "text.jsonl", [range(20)])
+    with pytest.raises(NgmError, match="to hold half out"):
+        ngm_onnx.tune(model, text)
+    with pytest.raises(NgmError, match="is no recipe"):
+        ngm_onnx.tune(model, text, text)
+    with pytest.raises(NgmError, match="nothing to tune"):
+        ngm_onnx.tune(model, text, ngm=False)
