@@ -50,13 +50,18 @@ def find_embedding(interface: Interface, body: ir.Graph) -> Embedding:
     if len(lookups) != 1:
         raise NgmError(f"expected one embedding lookup of input_ids, found {len(lookups)}")
     node, table = lookups[0]
-    nodes = [node]
+    nodes, outputs = [node], tuple(node.outputs)
     if not flow.dtype_of(node.outputs[0]).is_floating_point():
-        nodes += node.outputs[0].consumers()
-        scalar = len(nodes) == 2 and flow.rank_of(nodes[1].inputs[-1] or table) == 0
-        if not scalar or nodes[1].op_type != "DequantizeLinear":
+        # ONNX Runtime's optimiser gives each reader a dequantisation of its own.
+        readers = node.outputs[0].consumers()
+        alike = len({(reader.op_type, *reader.inputs) for reader in readers}) == 1
+        if (
+            not alike
+            or readers[0].op_type != "DequantizeLinear"
+            or flow.rank_of(flow.operand(readers[0], 1)) != 0
+        ):
             raise NgmError("the embedding table is quantised in a way that is not supported")
-    outputs = tuple(nodes[-1].outputs)
+        nodes, outputs = [node, readers[0]], tuple(reader.outputs[0] for reader in readers)
     return Embedding(outputs, _width(node, table), flow.dtype_of(outputs[0]), tuple(nodes), table)
 
 

@@ -18,8 +18,10 @@ from ngm_onnx.errors import NgmError
 
 _BIAS_INPUT_OF_SKIP_NORM = {"SkipLayerNormalization": 4, "SkipSimplifiedLayerNormalization": 3}
 _SUM_OUTPUT_OF_SKIP_NORM = 3
-_PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Einsum", "MatMulInteger", "MatMulIntegerToFloat"})
-_PROJECTIONS = _PRODUCTS | {"Gemm", "MatMulNBits", "DynamicQuantizeMatMul"}
+_PRODUCTS = frozenset(
+    {"MatMul", "FusedMatMul", "Einsum", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
+)
+_PROJECTIONS = _PRODUCTS | {"Gemm", "MatMulNBits"}
 _KEEP_THE_STREAM = flow.COPIES | flow.RESHAPES | {"Clip"}
 
 

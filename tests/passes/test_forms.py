@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -70,9 +71,20 @@ def test_quantised_files_match_their_dequantised_weights(zoo, tmp_path, arch, fo
     path = transformed(source, tmp_path)
     # As written, the file also rounds its activations to 8 bits, which PyTorch does not.
     error = Driver(path).logits([IDS], chunks=[1] * len(IDS))[0] - wanted[0]
-    assert np.linalg.norm(error) < 0.1 * np.linalg.norm(wanted[0] - wanted[1])
+    assert np.linalg.norm(error) < 0.03 * np.linalg.norm(wanted[0] - wanted[1])
     quantised.stop_rounding_activations(path)
     assert_parity_however_fed(path, IDS, wanted)
+
+
+def test_an_int8_file_that_the_runtime_saved_after_optimising_it(zoo, tmp_path):
+    source = zoo.copy("llama", "optimum-int8", tmp_path / "model")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(source)
+    onnxruntime.InferenceSession(zoo.model("llama", "optimum-int8"), options)
+    wanted, base = expected("llama", IDS)
+    error = Driver(transformed(source, tmp_path)).logits([IDS], chunks=[1] * len(IDS))[0] - wanted
+    assert np.linalg.norm(error) < 0.03 * np.linalg.norm(wanted - base)  # its fused products still round
 
 
 def test_logits_of_the_last_position_only(zoo, tmp_path):
