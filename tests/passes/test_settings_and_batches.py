@@ -1,5 +1,7 @@
 """Any layers, sizes and gate; padding anywhere; a cache that is rewound."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -74,3 +76,13 @@ def test_a_cropped_cache_forgets_what_was_cut_off(zoo, tmp_path, form, kept):
     cache = {name: tensor[:, :, :kept] for name, tensor in cache.items()}
     logits, _ = graph.step([IDS[15:]], np.ones((1, kept + 5)), cache)
     assert_parity(logits[0], expected("llama", IDS[:kept] + IDS[15:])[:, kept:])
+
+
+def test_a_fixed_buffer_full_of_stale_values_under_a_mask_padded_to_its_length(zoo, tmp_path):
+    """As GenAI feeds a model under CUDA graphs: a position can come only from the mask's sum."""
+    graph, size, logits = Driver(transformed(zoo.model("llama", "genai-fp32"), tmp_path)), 32, []
+    cache = {name: np.full((1, 2, size, 16), 200, np.float32) for name in graph.empty_cache(1)}
+    for start, end in pairwise([0, 1, 2, 9, 10, 11, 19, 20]):
+        new, cache = graph.step([IDS[start:end]], [np.arange(size) < end], cache)
+        logits += list(new[0])
+    assert_parity(np.array(logits), expected("llama", IDS))
