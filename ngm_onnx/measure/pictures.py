@@ -17,9 +17,9 @@ def draw_alignment(found: Alignment, output: StrPath) -> Path:
     if (path := Path(output)).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise NgmError(f"the picture's name must end in .png, .svg or .pdf, and {output} does not")
     figure = Figure(figsize=(12, 9), dpi=90, layout="constrained")
-    top, bottom = map(figure.add_subfigure, figure.add_gridspec(2, height_ratios=(3, 4)))
-    _curves(top, found)
-    _maps(bottom, found)
+    rows = figure.add_gridspec(2, height_ratios=(3, 4))
+    _curves(figure.add_subfigure(rows[0]), found)
+    _maps(figure.add_subfigure(rows[1]), found)
     with new_file(path) as staged, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(staged)

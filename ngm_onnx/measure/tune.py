@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from ngm_onnx.corpus.index import Index
-from ngm_onnx.corpus.tokens import find_tokenizer, fingerprint
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import remove_memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath, new_file
+from ngm_onnx.measure import corpus_fit
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import Scorer, perplexity_of, score_logits
 from ngm_onnx.measure.search import SIZES, Search
@@ -84,8 +84,8 @@ def tune(
     if output is not None and Path(output).exists() and not _is_recipe(Path(output)):
         raise NgmError(f"{output} exists and is no recipe; choose another with -o")
     index = None if corpus is None else Index(corpus)
-    if index is not None and index.fingerprint != fingerprint(find_tokenizer(ModelFiles.find(model).folder)):
-        raise NgmError(f"the index {corpus} was built with another tokenizer than the model's")
+    if index is not None:
+        index.check_tokenizer(ModelFiles.find(model).folder)
     size = int(budget * (_TEXT_SHARE if ngm else 0.5))
     sample = sample_windows(model, texts, fields, window=_WINDOW, max_tokens=size, seed=seed)
     searched, held_out = halves(sample.windows, seed)
@@ -119,8 +119,6 @@ def _with_ngm(
 def _with_corpus(
     done: Tuning, index: Index, scorer: Scorer, searched: list[np.ndarray], held_out: list[np.ndarray]
 ) -> Tuning:
-    from ngm_onnx.measure import corpus_fit
-
     seen, without = [], []
     for ids in progress("tuning the corpus", searched + held_out):
         logits = np.concatenate(list(scorer.logits(ids)))

@@ -7,6 +7,7 @@ from ngm_onnx.cli import main
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import Scorer
 from ngm_onnx.measure.search import best_sum
+from ngm_onnx.measure.windows import halves, sample_windows
 from tests import parity
 from tests.measure import texts
 
@@ -62,11 +63,58 @@ def test_one_short_document_is_split_and_an_old_recipe_replaced(model, tmp_path)
     assert Recipe.read(recipe) == done.recipe != Recipe()
 
 
-def test_refusals(model, tmp_path):
+def phrases(seed, documents):
+    """Documents that put the same 30 phrases in ever new orders."""
+    stock = np.random.default_rng(0).integers(3, 512, (30, 5))
+    return stock[np.random.default_rng(seed).integers(0, 30, (documents, 12))].reshape(documents, -1)
+
+
+@pytest.fixture(scope="module")
+def index(model):
+    corpus = texts.write(model.parent.parent / "corpus.jsonl", phrases(1, 20))
+    return ngm_onnx.build_index(corpus, model, corpus.with_suffix(".index")).path
+
+
+@pytest.mark.parametrize("ngm", [False, True])
+def test_the_gain_of_fitted_weights_is_that_of_the_transformed_model(model, index, tmp_path, ngm):
+    text = texts.write(tmp_path / "text.jsonl", phrases(2, 16))
+    done = ngm_onnx.tune(model, text, tmp_path / "recipe.toml", corpus=index, ngm=ngm, budget=10_000)
+    assert (done.verdict, done.corpus.verdict, done.warning) == ("better", "better", None)
+    _, held_out = halves(sample_windows(model, text, None, window=256, max_tokens=0).windows, 0)
+    tuned, default = (
+        ngm_onnx.evaluate(
+            ngm_onnx.transform(model, tmp_path / name, corpus=index, recipe=recipe).folder,
+            texts.write(tmp_path / "held-out.jsonl", held_out),
+        ).perplexity
+        for name, recipe in (("tuned", tmp_path / "recipe.toml"), ("default", Recipe(None)))
+    )
+    assert tuned == pytest.approx(done.corpus.perplexity, 1e-3)
+    assert tuned < 0.9 * default
+
+
+def test_tuning_on_the_corpus_itself_is_warned_of(model, index, tmp_path, capsys):
+    text = texts.write(tmp_path / "text.jsonl", phrases(1, 20))
+    options = ["--corpus", str(index), "--no-ngm", "-o", str(tmp_path / "recipe.toml")]
+    assert main(["tune", str(model), "--text", str(text), *options]) == 0
+    assert "100% of the text is in the corpus" in capsys.readouterr().err
+
+
+def test_a_corpus_that_does_not_help_gets_no_share(model, index, tmp_path):
+    text = texts.write(tmp_path / "text.jsonl", texts.sampled(model, 8))
+    done = ngm_onnx.tune(model, text, corpus=index, ngm=False)
+    tuned = ngm_onnx.transform(model, tmp_path / "tuned", corpus=index, recipe=done.recipe).folder
+    found = ngm_onnx.evaluate(tuned, texts.write(text, phrases(1, 2)))
+    assert done.verdict == "no effect"
+    assert found.perplexity == pytest.approx(found.base_perplexity)
+
+
+def test_refusals(model, index, zoo, tmp_path):
     text = texts.write(tmp_path / "text.jsonl", [range(20)])
     with pytest.raises(NgmError, match="to hold half out"):
         ngm_onnx.tune(model, text)
     with pytest.raises(NgmError, match="is no recipe"):
         ngm_onnx.tune(model, text, text)
+    with pytest.raises(NgmError, match="tokenizer"):
+        ngm_onnx.tune(zoo.model("llama"), text, corpus=index)
     with pytest.raises(NgmError, match="nothing to tune"):
         ngm_onnx.tune(model, text, ngm=False)
