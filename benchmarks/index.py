@@ -98,7 +98,7 @@ def time_queries(root: Path, documents: np.ndarray, held_out: np.ndarray, rounds
                 "tokengrams": each(tokengrams.count_next, lasts),
                 "infini-gram": each(infini.ntd, lasts),
             },
-            "guess": {"ngm_onnx": each(ours.guess, contexts)},
+            "sample": {"ngm_onnx": each(lambda ids: ours.sample(ids, 16, 32), contexts)},
         }
         for task, calls in tasks.items():
             one_round(results.setdefault(task, {}), calls, number, QUERIES)

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from ngm_onnx.measure.tune import tune as tune
     from ngm_onnx.measure.verify.check import verify as verify
     from ngm_onnx.passes.corpus import CorpusPass as CorpusPass
-    from ngm_onnx.passes.recipe import CorpusWeights as CorpusWeights
     from ngm_onnx.passes.ngm import NgmPass as NgmPass
+    from ngm_onnx.passes.recipe import CorpusWeights as CorpusWeights
     from ngm_onnx.passes.recipe import NgmSettings as NgmSettings
     from ngm_onnx.passes.recipe import Recipe as Recipe
     from ngm_onnx.passes.splice import Splice as Splice

@@ -3,7 +3,6 @@
 import functools
 import gzip
 import json
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.suffixes import Ids, Suffixes
-from ngm_onnx.corpus.tokens import Tokenizer, encode, load_tokenizer
+from ngm_onnx.corpus.tokens import Tokenizer, encode, find_tokenizer, fingerprint, load_tokenizer
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 
@@ -33,13 +32,12 @@ class Next(NamedTuple):
         return float(self.counts[self.tokens == token].sum() / max(self.total, 1))
 
 
-class Guess(NamedTuple):
-    """The commonest follower of the last `length` tokens of a context, which occur `total` times."""
+class Sample(NamedTuple):
+    """Some of the `total` tokens that follow the last `length` of a context; none if the length is 0."""
 
     length: int
     total: int
-    token: int
-    share: float
+    followers: NDArray[np.uint32]
 
 
 class Step(NamedTuple):
@@ -90,6 +88,11 @@ class Index:
     def tokenizer(self) -> Tokenizer:
         """The index's own copy of the tokenizer that it was built with."""
         return load_tokenizer(self.path)
+
+    def check_tokenizer(self, model: StrPath) -> None:
+        """Refuse a model to which the index's ids mean something else."""
+        if fingerprint(find_tokenizer(model)) != self.fingerprint:
+            raise NgmError(f"the index {self.path} was made with another tokenizer than that of {model}")
 
     def encode(self, phrase: str | Ids) -> Ids:
         """A text's token ids. Ids pass through."""
@@ -150,23 +153,18 @@ class Index:
         """`next` for each context."""
         return [self.next(context, n) for context in contexts]
 
-    def guess(self, ids: Ids, *, max_length: int = 16, samples: int = 32) -> Guess | None:
-        """A fast, bounded `next` for drafting; None if not even the last token has a follower.
-
-        It looks at the last `max_length` ids, and at no more than `samples` evenly spaced occurrences.
-        `total` includes occurrences that end a document; `share` is among the followers seen.
-        """
+    def sample(self, ids: Ids, max_length: int, most: int) -> Sample:
+        """A fast, bounded `next`: it reads `max_length` ids, and at `most` so many spaced occurrences."""
         suffixes = self._suffixes
         key = suffixes.key(ids[-max_length:])
         length, rows = suffixes.longest(key)
         while length:
-            seen = Counter(suffixes.followers(rows[:: -(-len(rows) // samples)]).tolist())
-            seen.pop(self.vocab_size, None)
-            if seen:
-                token = max(seen, key=seen.__getitem__)
-                return Guess(length, len(rows), token, seen[token] / seen.total())
+            taken = min(len(rows), most)
+            followers = suffixes.followers_at(rows.start + np.arange(taken) * len(rows) // taken)
+            if len(followers := followers[followers != self.vocab_size]):
+                return Sample(length, len(rows) * len(followers) // taken, followers)
             length, rows = suffixes.widen(key, rows)
-        return None
+        return Sample(0, 0, np.empty(0, np.uint32))
 
     def probabilities(self, context: str | Ids, continuation: str | Ids, n: int | None = None) -> list[Step]:
         """Each token of a continuation in turn, with the probability that `next` gives it."""

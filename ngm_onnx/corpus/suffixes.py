@@ -41,7 +41,10 @@ class Suffixes:
         """The tokens after these rows' contexts, in any order: the separator, at a document's end."""
         if len(rows) == len(self.offsets):  # all of them, which are quicker to read as they lie
             return self.tokens_at(slice(0, len(rows) * self.width, self.width))
-        return self.tokens_at(self.offsets[rows.start : rows.stop : rows.step] - np.intp(self.width))
+        return self.followers_at(slice(rows.start, rows.stop))
+
+    def followers_at(self, rows: NDArray[Any] | slice) -> NDArray[np.uint32]:
+        return self.tokens_at(self.offsets[rows] - np.intp(self.width))
 
     def key(self, ids: Ids) -> bytes:
         """The ids from last to first. One outside the vocabulary matches nothing."""

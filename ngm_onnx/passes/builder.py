@@ -54,6 +54,13 @@ class Builder:
             array = array.astype(np.float32)
         return self.op("Constant", value=ir.tensor(array))
 
+    def table(self, label: str, array: np.ndarray) -> ir.Value:
+        """A large constant. The branches of a merged model share it, by its label."""
+        initializers, name = self.model.graph.initializers, PREFIX + label
+        if name not in initializers:
+            self.model.graph.register_initializer(ir.val(name, const_value=ir.tensor(array, name=name)))
+        return initializers[name]
+
     def cast(self, value: ir.Value, source: ir.DataType | None, target: ir.DataType) -> ir.Value:
         return value if source == target else self.op("Cast", value, to=target)
 

@@ -44,15 +44,21 @@ class NgmSettings:
 
 @dataclass(frozen=True)
 class CorpusWeights:
-    """The log-odds of the corpus's share are a sum of these weights, each times its feature."""
+    """log(λ / (1 - λ)) is the sum of these weights, each times its feature. With no match, λ is 0."""
 
-    bias: float = -4.0
-    length: float = 1.0
+    bias: float = -7.1
+    length: float = 2.6
     """Times the log of the match's length."""
-    count: float = 0.0
+    count: float = 0.2
     """Times the log of its count."""
-    sparse: float = 0.0
-    """Times 1 if only one token follows the match."""
+    sparse: float = 1.3
+    """Times 1 if only one token follows it."""
+    purity: float = 0.9
+    """Times the sum of P∞², times the log of the number of continuations looked at."""
+    confidence: float = -2.7
+    """Times the model's largest probability."""
+    agreement: float = 3.5
+    """Times the sum of P∞ * P_model."""
 
     def __post_init__(self) -> None:
         for name, weight in asdict(self).items():

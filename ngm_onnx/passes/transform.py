@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ngm_onnx.corpus.index import Index
 from ngm_onnx.decoder.config import stated_layer_counts
 from ngm_onnx.decoder.export import default_folder, export, is_exportable
 from ngm_onnx.decoder.files import ModelFiles
@@ -15,6 +16,7 @@ from ngm_onnx.decoder.finder import find_decoder, well_formed
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath, check_output
+from ngm_onnx.passes.corpus import CorpusPass
 from ngm_onnx.passes.ngm import NgmPass
 from ngm_onnx.passes.output import write_folder
 from ngm_onnx.passes.recipe import NgmSettings, Recipe
@@ -59,9 +61,13 @@ def transform(
     if overrides and not ngm:
         raise NgmError(f"{', '.join(overrides)} cannot be set while NGM is left out")
     steps: list[SplicePass] = []
+    if corpus is not None:  # first, so that NGM can share its wider window
+        steps.append(CorpusPass(Index(corpus), recipe.corpus))
+    elif recipe.corpus and not recipe.ngm:
+        raise NgmError("the recipe holds only corpus weights; give their index with --corpus")
     if ngm and (recipe.ngm or overrides):
         steps.append(NgmPass(replace(recipe.ngm or NgmSettings(), **overrides)))
-    if not (steps or corpus or passes):
+    if not (steps or passes):
         raise NgmError("there is nothing to add: NGM is left out, and no corpus is given")
 
     exported = default_folder(model) if is_exportable(model) else None
@@ -71,6 +77,9 @@ def transform(
     check_output(folder, "model", force=force, sources=inputs)
     files = ModelFiles.find(export(model, exported, force=force) if exported else model)
 
+    for step in steps:
+        if isinstance(step, CorpusPass):
+            step.index.check_tokenizer(files.folder)
     loaded = files.load()
     surgery = Surgery(find_decoder(loaded, stated_layer_counts(files)))
     before = _count_operators(loaded)

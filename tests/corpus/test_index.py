@@ -78,13 +78,10 @@ def test_every_query_agrees_with_brute_force(make, vocab_size, seed):
             context = phrase[max(0, len(phrase) - n + 1) :]
             assert as_counter(index.next(np.array(phrase, int), n)) == followers(documents, context)
 
-        guess, match = index.guess(phrase, max_length=6, samples=1000), longest(documents, phrase[-6:])
-        assert (guess is None) == (not match)
-        if guess:
-            seen = followers(documents, match)
-            assert (guess.length, guess.total) == (len(match), len(ends(documents, match)))
-            assert seen[guess.token] == max(seen.values())
-            assert guess.share == seen[guess.token] / seen.total()
+        sample, match = index.sample(phrase, 6, 1000), longest(documents, phrase[-6:])
+        seen = followers(documents, match) if match else Counter()
+        assert (sample.length, sample.total) == (len(match), seen.total())
+        assert Counter(sample.followers.tolist()) == seen
         if phrase:
             expected = {}
             for number, end in ends(documents, phrase):
@@ -99,14 +96,15 @@ def test_every_query_agrees_with_brute_force(make, vocab_size, seed):
     assert index.order().tolist() == sorted(range(1, len(tokens)), key=lambda p: tokens[:p][::-1])
 
 
-def test_a_frequent_match_is_exact_and_its_guess_is_close(make):
+def test_a_frequent_match_is_exact_and_its_sample_is_close(make):
     ids = np.random.default_rng(0).choice([1, 2, 3], 9000, p=[0.7, 0.2, 0.1]).tolist()
     index = make([ids])
     for _ in range(2):  # the second answer comes from the cache
         assert as_counter(index.next([9, 1])) == followers([ids], [1])
-    guess = index.guess([9, 1], samples=200)
-    assert (guess.length, guess.total, guess.token) == (1, ids.count(1), 1)
-    assert guess.share == pytest.approx(0.7, abs=0.1)
+    sample = index.sample([9, 1], 16, 200)
+    assert (sample.length, len(sample.followers)) == (1, 200)
+    assert sample.total == pytest.approx(ids.count(1), rel=0.01)
+    assert np.mean(sample.followers == 1) == pytest.approx(0.7, abs=0.1)
 
 
 def test_samples_follow_the_counts(make):

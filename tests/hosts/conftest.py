@@ -1,8 +1,14 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from tests.parity import FP32, assert_parity, expected
 from tests.worker import Worker
+from tests.zoo.cache import node_modules
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +33,18 @@ def check():
         assert_parity(np.array([logits for _, logits in seen]), wanted, tolerance)
 
     return check
+
+
+@pytest.fixture
+def generate(tmp_path):
+    """Runs transformers.js under Node."""
+    (tmp_path / "node_modules").symlink_to(node_modules())
+    script = shutil.copy(Path(__file__).with_name("app.mjs"), tmp_path)
+
+    def generate(folder, rows, **options):
+        request = json.dumps({"folder": str(folder), "rows": rows, "options": options})
+        return json.loads(
+            subprocess.run(["node", script, request], stdout=subprocess.PIPE, check=True).stdout
+        )
+
+    return generate

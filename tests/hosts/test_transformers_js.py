@@ -1,28 +1,8 @@
 """transformers.js under Node, unchanged."""
 
-import json
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from tests.parity import FP16, FP32, ROWS, transformed, without_rounded_activations
-from tests.zoo.cache import node_modules
-
-
-@pytest.fixture
-def generate(tmp_path):
-    (tmp_path / "node_modules").symlink_to(node_modules())
-    script = shutil.copy(Path(__file__).with_name("app.mjs"), tmp_path)
-
-    def generate(folder, rows, **options):
-        request = json.dumps({"folder": str(folder), "rows": rows, "options": options})
-        return json.loads(
-            subprocess.run(["node", script, request], stdout=subprocess.PIPE, check=True).stdout
-        )
-
-    return generate
 
 
 @pytest.mark.parametrize(

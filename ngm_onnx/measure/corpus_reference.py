@@ -1,0 +1,82 @@
+"""The corpus memory by its definition: a scan of the corpus, with no suffix array and no search tree.
+
+It takes from the graph only the corpus's tokens and the recorded settings.
+"""
+
+from functools import cmp_to_key, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ngm_onnx.corpus.tables import MAX_LENGTH, SEPARATOR
+from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.decoder.memory import PREFIX, Memory
+from ngm_onnx.errors import NgmError
+from ngm_onnx.folders import StrPath
+from ngm_onnx.measure.corpus_fit import features, log_softmax
+from ngm_onnx.passes.corpus import TOKENS_TABLE
+
+
+def mix(model: StrPath, ids: np.ndarray, base_logits: np.ndarray) -> np.ndarray:
+    """The [position, token] log-probabilities that a model with a corpus must give for one sequence."""
+    tokens, settings = _stored(model)
+    weights = np.array(list(settings["weights"].values()))
+    log_p = log_softmax(np.asarray(base_logits, np.float64))
+    has_follower = np.append(tokens[1:] != SEPARATOR, False)
+    for t in range(len(ids)):
+        ends, length = np.flatnonzero((tokens == ids[t]) & has_follower), 1
+        if not len(ends):
+            continue
+        while length < min(t + 1, settings["max_length"]):
+            if not len(longer := ends[tokens[ends - length] == ids[t - length]]):
+                break
+            ends, length = longer, length + 1
+        taken, most = ends, settings["max_continuations"]
+        if len(ends) > most:
+            taken = _by_preceding_text(tokens, ends)[np.arange(most) * len(ends) // most]
+        followers = tokens[taken + 1]
+        odds = features(length, len(ends), followers, log_p[t]) @ weights
+        found, counts = np.unique(followers, return_counts=True)
+        log_p[t, found] = np.logaddexp(log_p[t, found], odds + np.log(counts / len(followers)))
+        log_p[t] -= np.logaddexp(0, odds)
+    return log_p
+
+
+def sample_ids(model: StrPath, length: int) -> np.ndarray:
+    """Two stretches of the corpus, so that matches grow, break off and grow again."""
+    tokens, _ = _stored(model)
+    text = tokens[tokens != SEPARATOR]
+    starts = np.repeat([len(text) // 3, len(text) * 2 // 3], [length - length // 4, length // 4])
+    return text.take(starts + np.arange(length), mode="wrap").astype(np.int64)
+
+
+def _by_preceding_text(tokens: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The order in which the occurrences of a frequent match are sampled."""
+    text = tokens[MAX_LENGTH:][::-1].astype(">u4").tobytes()
+
+    def before(end: int, size: int = 256) -> bytes:
+        start = 4 * (len(tokens) - 1 - end)
+        return text[start : start + size]
+
+    def compare(a: int, b: int) -> int:
+        size = 256
+        while before(a, size) == before(b, size):
+            size *= 8
+        return -1 if before(a, size) < before(b, size) else 1
+
+    return np.array(sorted(sorted(ends.tolist(), key=before), key=cmp_to_key(compare)))
+
+
+def _stored(model: StrPath) -> tuple[np.ndarray, dict[str, Any]]:
+    graph = ModelFiles.find(model).graph
+    return _read(graph, graph.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def _read(graph: Path, _modified: int) -> tuple[np.ndarray, dict[str, Any]]:
+    model = ModelFiles.find(graph).load()
+    memory, table = Memory.of(model), model.graph.initializers.get(PREFIX + TOKENS_TABLE)
+    if memory is None or memory.corpus is None or table is None or table.const_value is None:
+        raise NgmError(f"the graph of {graph} holds no corpus")
+    return table.const_value.numpy(), memory.corpus

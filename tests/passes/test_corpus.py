@@ -1,0 +1,120 @@
+"""The corpus memory inside the graph, against the index and against a scan of the corpus."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import ngm_onnx
+from ngm_onnx.corpus import tables
+from ngm_onnx.measure import corpus_fit, corpus_reference
+from ngm_onnx.measure.corpus_fit import log_softmax
+from tests import zoo
+from tests.driver import Driver
+from tests.parity import FP16, FP32, NGM, assert_parity, expected
+
+RNG = np.random.default_rng(0)
+RARE = RNG.integers(4, 512, 300)
+# Four common tokens make matches of every count. There are repeats, an empty document and a tiny one.
+DOCUMENTS = [RNG.integers(0, 4, RNG.integers(300)) for _ in range(40)] + [RARE, RARE[:50], [], [7]]
+IDS = [*RARE[30:55], *RNG.integers(0, 4, 20), *RARE[-3:], *RARE[:3], *DOCUMENTS[0][-4:], 7, 1]
+
+
+def index_of(documents, folder, arch="llama"):
+    named = [(str(number), ids) for number, ids in enumerate(documents)]
+    return ngm_onnx.build_index_from_ids(named, zoo.model(arch), folder / "index")
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    return index_of(DOCUMENTS, tmp_path_factory.mktemp("corpus"))
+
+
+def with_corpus(index, folder, form="optimum", **options):
+    return ngm_onnx.transform(zoo.model("llama", form), folder / "out", corpus=index.path, **options).model
+
+
+def wanted(path, ids, base_logits):
+    return corpus_reference.mix(path, np.array(ids), base_logits), log_softmax(base_logits)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_below_the_caps_the_graph_mixes_in_exactly_what_the_index_gives(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    size = [1, 31, 32, 33, 64, 500, 4000, 40_000][seed]  # around a block's edge; trees of one and two levels
+    documents = np.array_split(rng.integers(0, 3 + seed, size), 1 + size // 200)
+    index, half = index_of(documents, tmp_path), ngm_onnx.CorpusWeights(*[0] * 7)
+    path = with_corpus(index, tmp_path, recipe=ngm_onnx.Recipe(None, half))
+    ids = [*documents[0][:30], 400, *rng.integers(0, 4 + seed, 60)]
+    base, mixed = (np.exp(log_softmax(Driver(p).logits([ids])[0])) for p in (zoo.model("llama"), path))
+    exact = 0
+    for t in range(len(ids)):
+        found = index.next(ids[: t + 1][-tables.MAX_LENGTH :])
+        if found.length == 0:
+            np.testing.assert_allclose(mixed[t], base[t], atol=1e-6)
+        elif found.total <= tables.MAX_CONTINUATIONS:
+            corpus = np.bincount(found.tokens, found.counts / found.total, len(base[t]))
+            np.testing.assert_allclose(mixed[t], (base[t] + corpus) / 2, atol=1e-5)
+            exact += 1
+    assert exact >= 30 or size == 1
+
+
+@pytest.mark.parametrize(
+    "form", ["optimum", "optimum-merged", "optimum-opset14", "genai-fp32", "transformers-js"]
+)
+def test_both_memories_however_the_tokens_are_fed(index, tmp_path, form):
+    path = with_corpus(index, tmp_path, form, **NGM)
+    reference, graph = wanted(path, IDS, expected("llama", IDS)[0]), Driver(path)
+    for chunks in (None, [1] * len(IDS), [3, 20, 1, len(IDS) - 24]):
+        assert_parity(log_softmax(graph.logits([IDS], chunks=chunks)[0]), reference)
+
+
+def test_no_cache_and_fp16(index, tmp_path):
+    for form, tolerance in (("optimum-nocache", FP32), ("genai-fp16", FP16), ("optimum-fp16", FP16)):
+        path = with_corpus(index, tmp_path, form, ngm=False, force=True)
+        logits = Driver(path).logits([IDS])[0].astype(np.float32)
+        assert_parity(log_softmax(logits), wanted(path, IDS, expected("llama", IDS)[1]), tolerance)
+
+
+def test_a_model_with_last_position_logits(index, tmp_path):
+    path = with_corpus(index, tmp_path, "genai-last-logits", ngm=False)
+    reference = np.array(wanted(path, IDS[:20], expected("llama", IDS[:20])[1]))
+    assert_parity(log_softmax(Driver(path).logits([IDS[:20]], chunks=[12, 8])[0]), reference[:, [11, 19]])
+
+
+def test_padding_inside_a_row_does_not_break_a_match(index, tmp_path):
+    path, mask = with_corpus(index, tmp_path, ngm=False), np.ones((2, 50), np.int64)
+    mask[0, :30] = mask[1, 10:40] = 0
+    rows = np.zeros_like(mask)
+    rows[mask == 1] = IDS[:20] * 2
+    logits = Driver(path).logits(rows, mask, chunks=[35, 6, 9])[mask == 1].reshape(2, 20, -1)
+    for row in logits:
+        assert_parity(log_softmax(row), wanted(path, IDS[:20], expected("llama", IDS[:20])[1]))
+
+
+def test_tuning_sees_the_losses_that_the_graph_gives(tmp_path):
+    index, ids = index_of([RARE, RARE[10:40]], tmp_path), np.array([*RARE[:25], 1, *RARE[100:110]])
+    graph = log_softmax(Driver(with_corpus(index, tmp_path, ngm=False)).logits([ids])[0])
+    seen = corpus_fit.observe(index, ids, expected("llama", list(ids))[1])
+    losses = corpus_fit.losses(seen, ngm_onnx.CorpusWeights())
+    np.testing.assert_allclose(losses, -graph[np.arange(len(ids) - 1), ids[1:]], atol=FP32)
+
+
+def test_only_standard_operators_and_no_control_flow(index, tmp_path):
+    added = [n for n in ir.load(with_corpus(index, tmp_path)).graph if n.name.startswith("ngm_onnx/")]
+    assert {node.domain for node in added} == {""}
+    assert not {node.op_type for node in added} & {"If", "Loop", "Scan"}
+
+
+def test_refusals(index, tmp_path, monkeypatch):
+    def refused(model, reason):
+        with pytest.raises(ngm_onnx.NgmError, match=reason):
+            ngm_onnx.transform(model, tmp_path / "out", corpus=index.path)
+        assert not (tmp_path / "out").exists()
+
+    other = zoo.copy("llama", "optimum", tmp_path / "other")
+    tokenizer = other.with_name("tokenizer.json")
+    tokenizer.write_text(tokenizer.read_text().replace('"vocab": {', '"vocab": {"new token": 9999,'))
+    refused(other, "another tokenizer")
+    refused(zoo.model("llama", "genai-embeds"), "never sees token ids")
+    monkeypatch.setattr(tables, "MAX_TOKENS", 100)
+    refused(zoo.model("llama"), "can hold 1 to 100 tokens")
