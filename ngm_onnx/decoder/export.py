@@ -13,7 +13,7 @@ from ngm_onnx.errors import NgmError, first_line, naming_extras
 from ngm_onnx.folders import StrPath, new_folder
 
 SOURCE_KEY = "ngm_onnx.source"
-"""In an export's metadata: the Hub id or folder that `verify` takes as its reference."""
+"""In an export's metadata: the Hub id that `verify` takes as its reference."""
 
 
 def is_exportable(source: StrPath) -> bool:
@@ -44,7 +44,8 @@ def export(
         _run_optimum(str(source), staged, dtype)
         graph = staged / "model.onnx"
         model = ir.load(graph)
-        model.metadata_props[SOURCE_KEY] = str(Path(source).resolve() if local else source)
+        if not local:  # a path of the user's machine should not travel with the model
+            model.metadata_props[SOURCE_KEY] = str(source)
         # With the weights in a file of their own, no later verb has to parse them.
         inline = not graph.with_name("model.onnx_data").exists()
         ir.save(model, graph, external_data="model.onnx_data" if inline else None, size_threshold_bytes=1024)
