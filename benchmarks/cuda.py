@@ -198,9 +198,8 @@ def run(name: str, folder: Path, device: str, **timing: Any) -> bool:
     print(verify.describe(checked), flush=True)
 
     base, ours = placement(model, device).values()
-    print(
-        f"operators added on the device: {(ours.on_device - base.on_device).total()} to {base.on_device.total()}"
-    )
+    added = ours.on_device - base.on_device
+    print(f"operators added on the device: {added.total()} to {base.on_device.total()}")
     print(f"operators added on the host: {dict(ours.on_host - base.on_host) or 'none'}")
     print(f"copies between them: base {base.copies}, model {ours.copies}")
     print(f"CUDA graphs: base {base.captures}, model {ours.captures}")

@@ -1,4 +1,4 @@
-"""NGM as PyTorch hooks on transformers, and what it costs there beside `bench`'s figures. See docs/bench.md."""
+"""NGM as PyTorch hooks on transformers, timed beside `bench`'s figures. See docs/bench.md."""
 
 import argparse
 import time
@@ -118,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--lengths", type=integers, default=(256, 1024, 2048, 4096), metavar="N,N")
     parser.add_argument("--batches", type=integers, default=(1, 8), metavar="N,N")
     parser.add_argument("--seconds", type=float, default=8.0, help="for each case, on each side")
-    parser.add_argument("--loads", type=int, default=6, help="as in bench")
+    parser.add_argument("--loads", type=int, default=8, help="as in bench")
     options = vars(parser.parse_args(argv))
     source, dtype = options.pop("source"), options.pop("dtype")
 

@@ -20,7 +20,7 @@ def add(verbs: Verbs) -> None:
     parser.add_argument("--batches", type=integers, metavar="N,N", help="default: 1,8")
     parser.add_argument("--phases", nargs="+", choices=("prefill", "decode"), help="default: both")
     parser.add_argument("--seconds", type=float, metavar="S", help="to spend on each case; default: 8")
-    parser.add_argument("--loads", type=int, metavar="N", help="how often to load both models; default: 6")
+    parser.add_argument("--loads", type=int, metavar="N", help="how often to load both models; default: 8")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
 
 

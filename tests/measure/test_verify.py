@@ -33,6 +33,13 @@ def make(zoo, tmp_path):
     return make
 
 
+@pytest.fixture
+def index(zoo, tmp_path):
+    documents = enumerate(np.random.default_rng(0).integers(3, 40, (4, 200)))
+    named = [(str(number), ids) for number, ids in documents]
+    return ngm_onnx.build_index_from_ids(named, zoo.checkpoint("llama"), tmp_path / "index").path
+
+
 @pytest.mark.parametrize(
     ("arch", "form", "scenarios"),
     [
@@ -154,6 +161,21 @@ def test_a_reference_that_differs_in_its_last_layer_fails(zoo, make, tmp_path):
     model.save_pretrained(tmp_path / "tuned")
     (failure,) = ngm_onnx.verify(make(), tmp_path / "tuned", ["cpu"]).failures
     assert "is another model: logits" in failure
+
+
+@pytest.mark.parametrize(
+    ("form", "ngm"),
+    [("optimum", True), ("optimum-merged", False), ("optimum-nocache", False), ("genai-fp16", True)],
+)
+def test_the_corpus_memory_passes(zoo, make, index, form, ngm):
+    found = ngm_onnx.verify(make(form=form, corpus=index, ngm=ngm), zoo.checkpoint("llama"), ["cpu"])
+    assert found.failures == []
+    assert all(row.effect > 100 * row.mix_error for row in found.comparisons)
+
+
+def test_a_corpus_memory_that_forgets_fails(make, index):
+    found = ngm_onnx.verify(make(mutate=window_forgotten, corpus=index, ngm=False), runtimes=["cpu"])
+    assert len([line for line in found.failures if "the corpus mixture" in line]) == 3
 
 
 @pytest.mark.parametrize("exists", [True, False])

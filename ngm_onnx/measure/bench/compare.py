@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count, product
 from statistics import median
@@ -52,7 +53,7 @@ def bench(
     batches: Sequence[int] = (1, 8),
     phases: Sequence[str] = ("prefill", "decode"),
     seconds: float = 8.0,
-    loads: int = 6,
+    loads: int = 8,
     threads: int = 0,
     device: str = "cpu",
 ) -> Benchmark:
@@ -82,7 +83,7 @@ def bench(
     trials = [_Trial(Case(*case)) for case in cases]
     with progress("bench", total=loads * len(trials)) as bar:
         for load in range(loads):
-            runners = {name: sides[name].load() for name in sorted(sides, reverse=load % 2 == 1)}
+            runners = _load_together(dict(sorted(sides.items(), reverse=load % 2 == 1)))
             for trial in sorted(trials, key=lambda trial: trial.tokens):
                 if not (trial.ratios or trial.skipped):
                     trial.skipped = _obstacle(trial, trials, runners["base"], seconds)
@@ -100,6 +101,12 @@ def bench(
     largest = {trial.case.phase: trial.case for trial in sorted(timed, key=lambda trial: trial.tokens)}
     peaks = [Peak(case, *(peak_bytes(side, case) for side in sides.values())) for case in largest.values()]
     return Benchmark(device, [trial.result() for trial in timed], peaks, skipped)
+
+
+def _load_together(sides: dict[str, Side]) -> dict[str, Runner]:
+    """So both draw on the same free pages. Loaded in turn, the first of two equal models runs 2% slower."""
+    with ThreadPoolExecutor(len(sides)) as pool:
+        return dict(zip(sides, pool.map(Side.load, sides.values()), strict=True))
 
 
 @dataclass

@@ -47,6 +47,7 @@ class Work:
     def __init__(self, runner: Runner, case: Case) -> None:
         self._case, self._decoding = case, runner.start(case.length, case.batch)
         self._runner, self._rng = runner, np.random.default_rng(0)
+        self._tokens: np.ndarray
         self._decoding.assume(case.length)
 
     def prepare(self) -> None:

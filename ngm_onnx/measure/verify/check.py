@@ -17,6 +17,7 @@ from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import Memory, has_memory
 from ngm_onnx.errors import NgmError, naming_extras
 from ngm_onnx.folders import StrPath
+from ngm_onnx.measure import corpus_reference
 from ngm_onnx.measure.verify import metrics, probes
 from ngm_onnx.measure.verify.report import Comparison, Verification
 from ngm_onnx.measure.verify.scenarios import LENGTH, PREFILL, ROWS, SCENARIOS, Scenario, Values
@@ -157,7 +158,8 @@ class _Check:
                     raise NgmError(f"its logits are {apart:.0%} off")
                 results[scenario] = values
             except NgmError as error:
-                self.report.skipped.append(f"{runtime}, {scenario}: the base model cannot do it ({error})")
+                reason = f"the base model cannot do it ({error})"
+                self.report.skipped.append(f"{runtime}, {scenario.name}: {reason}")
         return results
 
     def _model_yardstick(self, runner: Runner) -> np.ndarray:
@@ -210,8 +212,6 @@ class _Check:
         return metrics.largest(values[probes.TERM.format(layer)] / size, wanted / size)
 
     def _mixed(self, logits: np.ndarray) -> np.ndarray:
-        from ngm_onnx.measure import corpus_reference
-
         mix = partial(corpus_reference.mix, self._files.graph)
         return np.concatenate([mix(ids, logits[at]) for ids, at in self._spans(len(logits))])
 
@@ -233,8 +233,6 @@ class _Check:
     def _ids(self) -> np.ndarray:
         """Text if there is a tokenizer, with ids that fill each digit of the history."""
         if self._memory.corpus:
-            from ngm_onnx.measure import corpus_reference
-
             return np.asarray(corpus_reference.sample_ids(self._files.graph, LENGTH))
         size = self._vocabulary or 256
         ids = np.random.default_rng(0).integers(size, size=LENGTH)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ngm_onnx.measure import corpus_fit
+
 _GATES: dict[str, Any] = {"relu": lambda x: np.maximum(x, 0), "signed": np.positive, "none": np.ones_like}
 
 
@@ -19,8 +21,7 @@ def injected_term(h: np.ndarray, e: np.ndarray, ngm: Mapping[str, Any]) -> np.nd
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return corpus_fit.log_softmax(logits.astype(np.float64))
 
 
 def largest(a: np.ndarray, b: np.ndarray) -> float:

@@ -96,7 +96,7 @@ def probe_base(model: ir.Model, layers: list[int]) -> None:
     """Remove the memory. Output the dequantised embedding, and the stream after each of `layers`."""
     remove_memory(model)
     decoder = find_decoder(model)
-    sums = []
+    sums: list[dict[str, list[ir.Value]]] = []
     for body in decoder.bodies:
         rows = decoder.interface.tokens
         if body.embedding.nodes:
