@@ -57,6 +57,10 @@ class ModelFiles:
             ) from error
         if len(model.graph) == 0 or not model.graph.outputs or "" not in model.opset_imports:
             raise NgmError(f"{self.graph} is truncated or not an ONNX model: it holds no complete graph")
+        for node in model.graph.all_nodes():
+            for value in filter(None, node.inputs):
+                if not (value.producer() or value.is_initializer() or value.is_graph_input()):
+                    raise NgmError(f"{self.graph} is damaged: nothing makes the value {value.name!r}")
         self.data_files(model)
         return model
 

@@ -11,8 +11,10 @@ from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.embedding import Embedding, find_embedding
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import has_memory
-from ngm_onnx.decoder.stream import LayerOutput, find_layers
+from ngm_onnx.decoder.stream import PROJECTIONS, LayerOutput, find_layers
 from ngm_onnx.errors import NgmError, first_line
+
+_HAS_MEMORY = "the model already has an n-gram memory; start from the original"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def find_decoder(model: ir.Model, stated_layers: Mapping[str, int] | None = None
         model.graph.sort()
         interface = Interface.of(model.graph)
         if has_memory(model):
-            raise NgmError("the model already has an n-gram memory; start from the original")
+            raise NgmError(_HAS_MEMORY)
         decoder = Decoder(model, interface, [_body(interface, graph) for graph in interface.bodies()])
     counts = {"its other branch": len(decoder.bodies[-1].layers), **(stated_layers or {})}
     for source, count in counts.items():
@@ -63,7 +65,14 @@ def well_formed() -> Iterator[None]:
     """A damaged file can still parse, into nodes that lack inputs, types or attributes."""
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError, ir.passes.PassError) as error:
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        ir.passes.PassError,
+        ir.serde.SerdeError,
+    ) as error:
         raise NgmError(f"the graph is malformed: {first_line(error)}") from error
 
 
@@ -71,14 +80,26 @@ def _body(interface: Interface, graph: ir.Graph) -> Body:
     if not interface.states and not _is_causal(graph):
         raise NgmError("not a decoder: no cache and no causal mask, so this looks like an encoder")
     embedding = find_embedding(interface, graph)
+    if _shows_memory(interface, graph, embedding):
+        raise NgmError(_HAS_MEMORY)
     pasts = {state.past for state in interface.states if state.past}
     layers = find_layers(graph, embedding, interface.output_in(graph, interface.logits), pasts)
     if any(state.layer >= len(layers) for state in interface.states):
-        raise NgmError(
-            f"the cache has more layers than the {len(layers)} in the graph; "
-            "if it already has an n-gram memory, start from the original"
-        )
+        raise NgmError(f"the cache is numbered beyond the {len(layers)} layers that the graph shows")
     return Body(graph, embedding, layers)
+
+
+def _shows_memory(interface: Interface, graph: ir.Graph, embedding: Embedding) -> bool:
+    """With our names and metadata gone: a second lookup, scattered logits, or a cache of raw tokens."""
+    readers = embedding.table.consumers() if embedding.table else ()
+    lookups = [node for node in readers if node.graph is graph and node.op_type.startswith("Gather")]
+    ends = [interface.logits, *(state.present for state in interface.states[-1:])]
+    logits, *last_cache = (interface.output_in(graph, value) for value in ends)
+    return (
+        len(lookups) > 1
+        or flow.operators({logits}) == {"ScatterElements"}
+        or any(flow.operators(flow.upstream(value)).isdisjoint(PROJECTIONS) for value in last_cache)
+    )
 
 
 def _is_causal(graph: ir.Graph) -> bool:

@@ -40,6 +40,11 @@ def upstream(value: ir.Value, within: Collection[ir.Value] | None = None) -> set
     return reached
 
 
+def operators(values: Iterable[ir.Value]) -> set[str]:
+    """The types of the nodes that make these values."""
+    return {producer.op_type for value in values if (producer := value.producer())}
+
+
 def origin(value: ir.Value, through: Collection[str] = COPIES) -> ir.Value:
     """Walk back over operators that only hand their first input on."""
     while (producer := value.producer()) and producer.op_type in through:

@@ -21,7 +21,7 @@ _SUM_OUTPUT_OF_SKIP_NORM = 3
 _PRODUCTS = frozenset(
     {"MatMul", "FusedMatMul", "Einsum", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
 )
-_PROJECTIONS = _PRODUCTS | {"Gemm", "MatMulNBits"}
+PROJECTIONS = _PRODUCTS | {"Gemm", "MatMulNBits"}
 _KEEP_THE_STREAM = flow.COPIES | flow.RESHAPES | {"Clip"}
 
 
@@ -106,8 +106,8 @@ def _addends(join: ir.Node, live: set[ir.Value]) -> Iterator[ir.Value]:
 def _first_residual(block: _Block, live: set[ir.Value]) -> ir.Value:
     """The input of the first join that is the embedding: scaled, normed or with positions, but no more."""
     for value in _addends(block.join, live):
-        before = {producer.op_type for v in flow.upstream(value, live) if (producer := v.producer())}
-        if before.isdisjoint(_PROJECTIONS | ATTENTION_OPS | {"Transpose"}):
+        before = flow.operators(flow.upstream(value, live))
+        if before.isdisjoint(PROJECTIONS | ATTENTION_OPS | {"Transpose"}):
             return value
     raise NgmError(
         "the embedding is projected or transposed before it enters the residual stream; "

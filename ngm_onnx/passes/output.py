@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ngm_onnx.decoder.config import with_more_layers
 from ngm_onnx.decoder.files import MAX_GRAPH_BYTES, ModelFiles, graphs_in
+from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import new_folder
 from ngm_onnx.progress import progress
@@ -53,7 +54,8 @@ def write_folder(
             (staged / name).write_text(json.dumps(config, indent=2) + "\n")
         graph = staged / source.graph.relative_to(source.folder)
         graph.parent.mkdir(exist_ok=True)
-        ir.save(model, graph, format="protobuf")
+        with well_formed():
+            ir.save(model, graph, format="protobuf")
     return left_out
 
 

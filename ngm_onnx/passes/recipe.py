@@ -85,6 +85,8 @@ class Recipe:
 
     @classmethod
     def _from_toml(cls, content: dict[str, Any]) -> "Recipe":
+        if not content:
+            raise NgmError("it is empty")
         if (version := content.pop("format", FORMAT)) != FORMAT:
             raise NgmError(f"it has format {version!r}, and this ngm_onnx reads format {FORMAT}")
         _check_keys(content, cls, "the top level")

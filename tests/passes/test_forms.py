@@ -7,6 +7,8 @@ import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+import ngm_onnx
+from ngm_onnx.decoder import flow
 from ngm_onnx.measure import reference
 from tests.driver import Driver
 from tests.parity import (
@@ -124,3 +126,15 @@ def test_fp16_norms_and_dot_products_do_not_overflow(zoo, tmp_path):
     feeds = graph.feeds([IDS], [[1] * len(IDS)], graph.empty_cache(1))
     (logits,) = ReferenceEvaluator(onnx.load(path)).run(["logits"], feeds)
     assert_parity(logits[0], wanted, FP16 / 4)
+
+
+def test_an_fp16_stream_is_widened_before_any_square_or_product(zoo, tmp_path):
+    """Optimum's fp16 export keeps its stream in fp32; GenAI's does not."""
+    path = transformed(zoo.model("llama-loud", "genai-fp16"), tmp_path)
+    assert ngm_onnx.inspect(path).stream_dtype == "float16"
+    assert_parity_however_fed(
+        path, IDS, expected(reference.load(zoo.checkpoint("llama-loud")).double(), IDS), FP16 / 4
+    )
+    ours = [node for node in ir.load(path).graph if node.name.startswith("ngm_onnx/")]
+    sums = [node for node in ours if node.op_type in ("MatMul", "ReduceL2")]
+    assert {flow.dtype_of(value) for node in sums for value in node.inputs[:1]} == {ir.DataType.FLOAT}

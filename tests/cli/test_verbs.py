@@ -1,0 +1,78 @@
+"""The main job through the command line, and what all verbs have in common."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from ngm_onnx.cli import VERBS
+
+
+def test_export_transform_inspect_verify_generate(zoo, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint, folder = zoo.checkpoint("llama"), tmp_path / "exported" / "llama-ngm"
+    run = cli("transform", checkpoint, "--layers", "0,3")  # PyTorch weights are exported first
+    assert run.code == 0
+    assert f"verify {folder}" in run.out
+    assert {"config.json", "tokenizer.json", "model.onnx", "model.onnx_data"} <= {
+        p.name for p in folder.iterdir()
+    }
+    assert str(checkpoint).encode() not in (folder / "model.onnx").read_bytes()
+
+    found = json.loads(cli("inspect", folder, "--json").out)
+    assert (found["num_layers"], found["memory"]["ngm"]["layers"]) == (4, [0, 3])
+    assert "layers 0,3" in cli("inspect", folder).out
+    assert (
+        cli("verify", folder, "--reference", checkpoint, "--runtimes", "cpu").out.strip().endswith("PASSED")
+    )
+
+    result = json.loads(cli("generate", folder, "Hello", "--max-new-tokens", 5, "--json").out)
+    assert len(result["token_ids"]) == 5
+    assert min(result["prefill_seconds"], result["decode_seconds"]) > 0
+    assert "use --force" in cli("export", checkpoint).err
+
+
+def test_export_in_fp16(zoo, cli, tmp_path):
+    assert cli("export", zoo.checkpoint("llama"), "--dtype", "fp16", "-o", tmp_path / "half").code == 0
+    assert json.loads(cli("inspect", tmp_path / "half", "--json").out)["embedding_dtype"] == "float16"
+
+
+def test_export_never_runs_remote_code(zoo, cli, tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (source / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    (source / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    run = cli("export", source, "-o", tmp_path / "out")
+    assert (run.code, list(tmp_path.iterdir())) == (1, [source])
+    assert "cannot export" in run.err
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_gives_an_example(cli, verb):
+    run = cli(verb, "--help")
+    assert run.code == 0
+    assert f"ngm-onnx {verb} " in run.out.partition("example")[2]
+
+
+def test_help_imports_no_library():
+    command = [sys.executable, "-X", "importtime", "-m", "ngm_onnx", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "ngm_onnx.cli" in imported
+    assert not [name for name in ("numpy", "onnx_ir", "tqdm") if f" {name}\n" in imported]
+
+
+@pytest.mark.parametrize(
+    ("module", "words", "extra"),
+    [("onnxruntime", "generate MODEL hi", "cpu"), ("optimum", "export CHECKPOINT", "export")],
+)
+def test_a_missing_extra_is_named(zoo, tmp_path, module, words, extra):
+    paths = {"MODEL": str(zoo.model("llama")), "CHECKPOINT": str(zoo.checkpoint("llama"))}
+    code = (
+        f"import sys, ngm_onnx.cli; sys.modules[{module!r}] = None; sys.exit(ngm_onnx.cli.main(sys.argv[1:]))"
+    )
+    command = [sys.executable, "-c", code, *(paths.get(word, word) for word in words.split())]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert run.returncode == 1
+    assert f'pip install ".[{extra}]"' in run.stderr.splitlines()[-1]
