@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps(reply.data, default=str))
         else:
             print(as_text(reply.text))
-    except (NgmError, OSError) as error:
+    except (NgmError, OSError, MemoryError) as error:
         print("error: " + as_text(" ".join(str(error).splitlines())), file=sys.stderr)
         if args.json:
             print(json.dumps({"error": str(error)}))

@@ -18,12 +18,25 @@ def add(verbs: Verbs) -> None:
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="or from those that make up P")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument(
-        "--no-draft", dest="draft", action="store_false", help="one token a step; same result"
+        "--draft",
+        action=argparse.BooleanOptionalAction,
+        help="verify several guessed tokens in a step; default: wherever that keeps the result",
     )
+    parser.add_argument("--draft-corpus", metavar="INDEX", help="text like the output, to draft from as well")
 
 
 def run(args: argparse.Namespace) -> Reply:
-    names = ("device", "max_new_tokens", "raw", "temperature", "top_k", "top_p", "seed", "draft")
+    names = (
+        "device",
+        "max_new_tokens",
+        "raw",
+        "temperature",
+        "top_k",
+        "top_p",
+        "seed",
+        "draft",
+        "draft_corpus",
+    )
     result = ngm_onnx.generate(
         args.model,
         args.prompt,

@@ -54,7 +54,7 @@ class CorpusPass(SplicePass):
             into.table("corpus/positions", self._tables.positions),
             into.table(TOKENS_TABLE, self._tables.tokens),
         )
-        length, first, count = self._find(into, context, rows)
+        length, first, count = self._find(into, into.op("Cast", context, to=ir.DataType.INT32), rows)
         slots = np.arange(MAX_CONTINUATIONS)
         token, weight, share, taken = into.call(corpus.continuations, first, count, *rows, slots, len(slots))
 
@@ -73,9 +73,11 @@ class CorpusPass(SplicePass):
         lengths, node = np.arange(MAX_LENGTH), into.value(0)
         for depth, keys in enumerate(self._tables.levels):
             level = into.table(f"corpus/level.{depth}", keys)
-            node = into.call(corpus.descend, context, node, level, 0.5**lengths, keys.shape[1] + 1)
+            node = into.call(corpus.descend, context, node, level, 0.5 ** lengths[:, None], keys.shape[1] + 1)
         block, row = into.call(corpus.block_rows, node, BLOCK, np.arange(BLOCK + 1))
         back = (lengths + 1).astype(np.int32)
         shared = into.call(corpus.match_lengths, context, row, *rows, back, 1.0 * lengths, float(MAX_LENGTH))
-        reach = into.table("corpus/reach", self._tables.reach)
-        return into.call(corpus.longest_match, shared, block, row, reach, [*range(BLOCK + 1), 0, BLOCK])
+        reach = into.table("corpus/reach", self._tables.reach.reshape(-1, 2))
+        return into.call(
+            corpus.longest_match, shared, block, row, reach, [*range(BLOCK + 1), 0, BLOCK], MAX_LENGTH + 1
+        )

@@ -77,8 +77,6 @@ class Cache:
 
     def __init__(self, layout: Layout, binding: ort.IOBinding, batch: int, capacity: int) -> None:
         self._layout, self._binding, self._batch = layout, binding, batch
-        self._held = 0
-        """The length of the growing tensors, which a rewind leaves too long until the next step."""
         self._buffers: list[ort.OrtValue] = []
         self._turns: list[tuple[int, int]] = []
         self._opaque: dict[Tensor, ort.OrtValue] = {}
@@ -97,12 +95,15 @@ class Cache:
                 zeros = np.zeros((batch, *tensor.dims), tensor.dtype.numpy())
                 self._opaque[tensor] = ort.OrtValue.ortvalue_from_numpy(zeros, layout.device)
 
-    def before_step(self, past: int, total: int) -> None:
-        if self._turns and 0 < past < self._held:
+    def crop(self, held: int, length: int) -> None:
+        """A shared buffer needs nothing: the next step writes over what was dropped."""
+        if self._turns and 0 < length < held:
             binding = self._layout.cropper.io_binding()
-            binding.bind_cpu_input("length", np.array([past]))
-            self._take_turn(binding, self._held, past)
+            binding.bind_cpu_input("length", np.array([length]))
+            self._take_turn(binding, held, length)
             self._layout.cropper.run_with_iobinding(binding)
+
+    def before_step(self, past: int, total: int) -> None:
         self._take_turn(self._binding, past, total)
         for tensor, value in self._opaque.items():
             self._binding.bind_ortvalue_input(tensor.past, value)
@@ -114,17 +115,15 @@ class Cache:
                 zip(self._opaque, self._binding.get_outputs()[-len(self._opaque) :], strict=True)
             )
 
-    def clear(self, length: int) -> None:
-        """Hold `length` rows of zeros. Writing them makes the system back each page with real memory."""
+    def clear(self) -> None:
+        """Writing the zeros makes the system back each page with real memory."""
         for buffer in self._buffers:
             buffer.update_inplace(np.zeros(buffer.shape(), np.uint8))
-        self._held = length
 
     def _take_turn(self, binding: ort.IOBinding, past: int, total: int) -> None:
         for tensor, (source, target) in zip(self._layout.growing, self._turns, strict=True):
             self._bind(binding, tensor, (source, past), (target, total))
         self._turns = [(target, source) for source, target in self._turns]
-        self._held = total
 
     def _bind(
         self, binding: ort.IOBinding, tensor: Tensor, past: tuple[int, int], present: tuple[int, int]

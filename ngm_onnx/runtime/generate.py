@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ngm_onnx.corpus.index import Index
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.runtime.chat import Chat, Prompt, TextStream
+from ngm_onnx.runtime.drafting import Drafter
+from ngm_onnx.runtime.guessing import Guesser
 from ngm_onnx.runtime.runner import Decoding, Runner
 from ngm_onnx.runtime.sampling import Sampling
 
@@ -32,13 +35,23 @@ class Generation:
 
 
 class Generator:
-    """A model that stays loaded for many prompts."""
+    """A model that stays loaded for many prompts. It drafts from its earlier outputs too. Not thread-safe."""
 
-    def __init__(self, model: StrPath | Runner, device: str = "cpu") -> None:
+    def __init__(
+        self, model: StrPath | Runner, device: str = "cpu", draft_corpus: StrPath | None = None
+    ) -> None:
+        corpus = None if draft_corpus is None else Index(draft_corpus)
         self.runner = model if isinstance(model, Runner) else Runner(model, device)
         if self.runner.takes_embeddings:
             raise NgmError("this decoder takes inputs_embeds; run it in the app that makes them")
         self.chat = Chat(self.runner.files)
+        if corpus is not None:
+            corpus.check_tokenizer(self.runner.files.folder)
+        self._drafter = Drafter(Guesser(corpus))
+
+    def forget(self) -> None:
+        """Drop the earlier outputs, as between users: drafting from them shows in the time taken."""
+        self._drafter.guesser.forget()
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """One prompt, with the options of `generate_batch`."""
@@ -56,12 +69,14 @@ class Generator:
         seed: int | None = None,
         stop_ids: Collection[int] | None = None,
         stop_texts: Sequence[str] = (),
-        draft: bool = True,
+        draft: bool | None = None,
         on_text: Callable[[str], object] | None = None,
     ) -> list[Generation]:
         """Continue each prompt as it would continue alone; when sampling, each row has its own draws.
 
         `stop_ids` replace the model's stop tokens. `on_text` gets the first prompt's text as it is made.
+        A single prompt is drafted wherever that keeps the result. `draft=True` also drafts for an int4
+        model that rounds its activations, whose choices between close tokens can then differ.
         """
         sampling = Sampling(temperature, top_k, top_p)
         if max_new_tokens < 1 or (seed or 0) < 0:
@@ -77,7 +92,7 @@ class Generator:
             )
             rows.append(_Row(ids, min(max_new_tokens, room), sampling, rng, stops, stream, result))
         for group in self._groups(rows):
-            self._run(group, draft)
+            self._run(group, not self.runner.rounds_activations if draft is None else draft)
         return [row.result for row in rows]
 
     def _checked(self, ids: list[int]) -> list[int]:
@@ -94,12 +109,8 @@ class Generator:
         """All rows together, unless padding would change them or push one past the context."""
         runner = self.runner
         total = max((len(row.ids) for row in rows), default=0) + max((row.limit for row in rows), default=0)
-        if (
-            rows
-            and runner.padding_side
-            and runner.gives_all_logits
-            and total <= (runner.context_length or total)
-        ):
+        can_pad = runner.padding_side and runner.gives_all_logits and not runner.mixes_tokens
+        if rows and can_pad and total <= (runner.context_length or total):
             return [rows]
         return [[row] for row in rows]
 
@@ -108,7 +119,16 @@ class Generator:
         decoding = self.runner.start(width + max(row.limit for row in rows), len(rows))
         for row, logits in zip(rows, self._prefill(decoding, [row.ids for row in rows]), strict=True):
             row.take(logits[-1])
-        prefilled, steps = time.perf_counter(), 0
+        prefilled = time.perf_counter()
+        drafts = draft and len(rows) == 1 and self.runner.can_split and self.runner.gives_all_logits
+        steps = self._decode_with_drafts(decoding, rows[0]) if drafts else self._decode(decoding, rows)
+        for row in rows:
+            row.result.text, row.result.steps = row.stream.finish(), steps
+            row.result.prefill_seconds = prefilled - started
+            row.result.decode_seconds = time.perf_counter() - prefilled
+
+    def _decode(self, decoding: Decoding, rows: list["_Row"]) -> int:
+        steps = 0
         while not all(row.done for row in rows):
             steps += 1
             for row, logits in zip(
@@ -116,10 +136,27 @@ class Generator:
             ):
                 if not row.done:
                     row.take(logits[0])
-        for row in rows:
-            row.result.text, row.result.steps = row.stream.finish(), steps
-            row.result.prefill_seconds = prefilled - started
-            row.result.decode_seconds = time.perf_counter() - prefilled
+        return steps
+
+    def _decode_with_drafts(self, decoding: Decoding, row: "_Row") -> int:
+        """Each token is chosen from the model's logits as it would be anyway. While those are the drafted
+        ones, the logits for the next are already there; so the result does not depend on the draft."""
+        steps, drafter = 0, self._drafter
+        drafter.start(row.ids)
+        while not row.done:
+            steps, known = steps + 1, len(row.ids)
+            draft = drafter.propose(row.limit - len(row.result.token_ids) - 1)
+            started = time.perf_counter()
+            logits = decoding.step(np.array([[row.ids[-1], *draft]]))[0]
+            seconds = time.perf_counter() - started
+            for position, drafted in enumerate([*draft, None]):
+                if row.take(logits[position]) != drafted or row.done:
+                    break
+            started = time.perf_counter()
+            decoding.rewind(len(row.ids) - 1)
+            drafter.observe(len(draft), row.ids[known:], seconds + time.perf_counter() - started)
+        drafter.guesser.remember(row.result.token_ids)
+        return steps
 
     def _prefill(self, decoding: Decoding, prompts: list[list[int]]) -> np.ndarray:
         lengths = np.array([len(ids) for ids in prompts])
@@ -129,11 +166,7 @@ class Generator:
         tokens = np.zeros(mask.shape, np.int64)
         tokens[mask] = np.concatenate(prompts)
         # Chunks bound the attention scores' memory. GroupQueryAttention takes them only for one row.
-        chunk = (
-            _PREFILL_CHUNK
-            if len(prompts) == 1 and self.runner.layout.can_rewind and self.runner.layout.tensors
-            else mask.shape[1]
-        )
+        chunk = _PREFILL_CHUNK if len(prompts) == 1 and self.runner.can_split else mask.shape[1]
         for start in range(0, mask.shape[1], chunk):
             logits = decoding.step(tokens[:, start : start + chunk], mask[:, start : start + chunk], keep=1)
         return logits
@@ -164,6 +197,13 @@ class _Row:
         return token
 
 
-def generate(model: StrPath, prompt: Prompt, *, device: str = "cpu", **options: Any) -> Generation:
+def generate(
+    model: StrPath,
+    prompt: Prompt,
+    *,
+    device: str = "cpu",
+    draft_corpus: StrPath | None = None,
+    **options: Any,
+) -> Generation:
     """Load a model and continue one prompt. See `Generator.generate_batch` for the options."""
-    return Generator(model, device).generate(prompt, **options)
+    return Generator(model, device, draft_corpus).generate(prompt, **options)

@@ -63,11 +63,12 @@ class _Decoding(Decoding):
             for tensor in self._runner.layout.tensors
         }
 
+    def _crop(self, length: int) -> None:
+        if length < self.length:
+            self._pasts = {name: rows[:, :, :length] for name, rows in self._pasts.items()}
+
     def _run(self, feeds: dict[str, np.ndarray], past: int, total: int) -> Sequence[np.ndarray]:
         tensors = self._runner.layout.tensors
-        for tensor in tensors:
-            if tensor.kind != "opaque":
-                self._pasts[tensor.past] = self._pasts[tensor.past][:, :, :past]
         used = {name for port in self._runner.session.inputs for name in port.names}
         try:
             results = self._request.infer({k: v for k, v in (feeds | self._pasts).items() if k in used})

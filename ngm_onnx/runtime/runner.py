@@ -18,6 +18,8 @@ from ngm_onnx.runtime.cache import Cache, Layout
 from ngm_onnx.runtime.feeds import Feeds
 from ngm_onnx.runtime.providers import captures_graphs, open_session
 
+_INT8_COMPUTE = 4  # an accuracy_level of MatMulNBits
+
 
 class Runner:
     """A loaded decoder, base or transformed. `edit` may change the graph first, in memory only."""
@@ -43,9 +45,18 @@ class Runner:
             self.padding_side = _padding_side(interface, self.layout)
             """left, right, or None where padding would change a row's result."""
             last_only = flow.static_dim(interface.logits, 1) == 1
+            self.mixes_tokens = _mixes_tokens(interface)
+            """Whether a token's result depends on what else is in its step."""
+            self.rounds_activations = (
+                any(node.attributes.get_int("accuracy_level") == _INT8_COMPUTE for node in loaded.graph)
+                and device == "cpu"
+            )
+            """If so, a last-bit difference between two kernels can grow to tenths of a logit."""
             self.can_capture = capture.can_capture(interface, self.layout)
             self.selects_positions = head.select_positions(interface)
         self.gives_all_logits = self.selects_positions or not last_only
+        self.can_split = bool(self.layout.tensors) and self.layout.can_rewind and not self.mixes_tokens
+        """Whether a sequence can be cut into steps anywhere, and taken back, with the same result."""
         self.session = self._open(loaded, options)
         self.captures = device == "cuda" and captures_graphs(self.session)
         """Whether short steps are replayed as CUDA graphs."""
@@ -107,11 +118,12 @@ class Decoding:
             raise NgmError(f"cannot rewind {self.length} positions to {length}")
         if length < self.length and not self._runner.layout.can_rewind:
             raise NgmError("this model's cache cannot be rolled back")
+        self._crop(length)
         self.length = length
 
     def assume(self, length: int) -> None:
         """Act as if `length` tokens had left a cache of zeros: for timing steps without a prefill."""
-        self._cache.clear(length)
+        self._cache.clear()
         self._mask[:, :length], self.length = 1, length
 
     def _attach(self, batch: int, capacity: int) -> None:
@@ -121,6 +133,9 @@ class Decoding:
         self._cache = Cache(self._runner.layout, self._binding, batch, capacity)
         self._uncaptured = capture.run_options()
         self._replays: dict[tuple[object, ...], capture.Replay] = {}
+
+    def _crop(self, length: int) -> None:
+        self._cache.crop(self.length, length)
 
     def _run(self, feeds: dict[str, np.ndarray], past: int, total: int) -> Sequence[np.ndarray]:
         """The first short step of each shape runs as any other, and shows which buffers the rest need."""
@@ -148,8 +163,23 @@ class Decoding:
 
 
 def _padding_side(interface: Interface, layout: Layout) -> str | None:
-    if any(tensor.kind == "opaque" for tensor in layout.tensors) or interface.mask is None:
+    if any(tensor.kind == "opaque" or tensor.window for tensor in layout.tensors) or interface.mask is None:
         return None
     if any(map(interface.packs_rows, interface.graph)):
         return "right" if layout.tensors else None
     return "left" if "position_ids" in interface.inputs else None
+
+
+def _mixes_tokens(interface: Interface) -> bool:
+    """Activations that share one quantisation scale, or rotary tables chosen by the step's last position."""
+    positions = interface.inputs.get("position_ids")
+    for node in (node for body in interface.bodies() for node in body):
+        if node.op_type.startswith("DynamicQuantize"):
+            return True
+        if node.op_type == "ReduceMax" and flow.origin(flow.operand(node, 0)) is positions:
+            return True
+        if node.op_type == "If":
+            branch = node.attributes["then_branch"].as_graph()
+            if {inner.op_type for inner in branch} <= {"Constant", "Identity"} and len(node.outputs) == 2:
+                return True
+    return False

@@ -14,20 +14,20 @@ from onnxscript import opset18 as op
 
 
 @script()
-def context(ids_BSW: INT64, seen_BSW: BOOL) -> INT32:
+def context(ids_BSW: INT64, seen_BSW: BOOL) -> INT64:
     """Before the first token stands -1, which matches nothing."""
-    return op.Unsqueeze(op.Cast(op.Where(seen_BSW, ids_BSW, -1), to=INT32.dtype), [2])
+    return op.Unsqueeze(op.Where(seen_BSW, ids_BSW, -1), [2])
 
 
 @script()
-def descend(context_BS1W: INT32, node_BS: INT64, keys_NFW: INT32, halving_W: FLOAT, fanout: INT64) -> INT64:
+def descend(context_BS1W: INT32, node_BS: INT64, keys_NFW: INT32, halving_W1: FLOAT, fanout: INT64) -> INT64:
     """The child to go to: the number of a node's keys that sort before the context.
 
     Each weight is larger than all later ones together, so the first token that differs decides.
     """
     sign_BSFW = op.Sign(op.Cast(context_BS1W - op.Gather(keys_NFW, node_BS), to=FLOAT.dtype))
-    before_BSF = op.Cast(sign_BSFW @ halving_W > 0.0, to=INT64.dtype)
-    return node_BS * fanout + op.ReduceSum(before_BSF, [2], keepdims=0)
+    before_BSF1 = op.Cast(sign_BSFW @ halving_W1 > 0.0, to=INT64.dtype)
+    return node_BS * fanout + op.ReduceSum(before_BSF1, [2, 3], keepdims=0)
 
 
 @script()
@@ -55,12 +55,12 @@ def match_lengths(
 
 @script()
 def longest_match(
-    lengths_BSR: FLOAT, block_BS1: INT64, row_BSR: INT64, reach_NL2: INT32, with_edges: INT64
+    lengths_BSR: FLOAT, block_BS1: INT64, row_BSR: INT64, reach_X2: INT32, with_edges: INT64, stride: INT64
 ) -> tuple[INT64, INT64, INT64]:
     """The match's length, first row and count. If an edge row is in it, `reach` says how far it runs on."""
     longest_BS1 = op.ReduceMax(lengths_BSR, [2])
     length_BS1 = op.Cast(longest_BS1, to=INT64.dtype)
-    reach_BS2 = op.GatherND(reach_NL2, op.Concat(block_BS1, length_BS1, axis=2))
+    reach_BS2 = op.Gather(reach_X2, op.Squeeze(block_BS1 * stride + length_BS1, [2]))
     rows = op.Concat(row_BSR, op.Cast(reach_BS2, to=INT64.dtype), axis=2)
     matches = op.Gather(lengths_BSR == longest_BS1, with_edges, axis=2)
     first_BS1 = op.ReduceMin(op.Where(matches, rows, 2147483647), [2])
