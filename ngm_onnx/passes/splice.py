@@ -10,7 +10,8 @@ from ngm_onnx.decoder.finder import Body, Decoder, find_decoder
 from ngm_onnx.decoder.memory import HOOK, PREFIX, Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.builder import Builder
-from ngm_onnx.passes.history import History, HistoryLayers
+from ngm_onnx.passes.history import History
+from ngm_onnx.passes.history_layers import HistoryLayers
 
 _FP32 = ir.DataType.FLOAT
 

@@ -34,15 +34,20 @@ def ones_like(ids_BS: INT64) -> INT64:
 
 
 @script()
-def windows_by_length(ones_BS: INT64, last_B: INT64, back_W: INT64) -> tuple[INT64, BOOL]:
-    """Positions in a cache that keeps each row packed, with its newest token at `last`.
+def place_by_length(ones_BS: INT64, last_B: INT64) -> tuple[INT64, INT64, INT64]:
+    """In GroupQueryAttention's cache a row has no gaps, and its newest token is at `last`.
 
-    This is GroupQueryAttention's layout. Only a first prompt has padding, on the right.
+    Returns where the step starts, each token's offset from there, and the last offset. Only a first
+    prompt has padding, on the right, and it starts at 0.
     """
-    before_BS = op.CumSum(ones_BS, 1, exclusive=1)
-    after_BS = op.CumSum(ones_BS, 1, exclusive=1, reverse=1)
-    position_BS = op.Max(op.Reshape(last_B, [-1, 1]) - after_BS, before_BS)
-    position_BSW = op.Unsqueeze(position_BS, [2]) - back_W
+    offset_BS = op.CumSum(ones_BS, 1, exclusive=1)
+    newest_B1 = op.Slice(offset_BS, [-1], [2147483647], [1])
+    return op.Max(op.Reshape(last_B, [-1, 1]) - newest_B1, 0), offset_BS, newest_B1
+
+
+@script()
+def windows_by_length(start_B1: INT64, offset_BS: INT64, back_W: INT64) -> tuple[INT64, BOOL]:
+    position_BSW = op.Unsqueeze(start_B1 + offset_BS, [2]) - back_W
     return op.Max(position_BSW, 0), position_BSW >= 0
 
 
