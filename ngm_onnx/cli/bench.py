@@ -8,7 +8,7 @@ from ngm_onnx.cli.shared import Reply, Verbs, add_model, integers, table, verb
 if TYPE_CHECKING:
     from ngm_onnx.measure.bench.compare import Benchmark
 
-_OPTIONS = ("lengths", "batches", "phases", "seconds", "loads", "threads", "device")
+_OPTIONS = ("lengths", "batches", "phases", "seconds", "loads", "threads", "all_logits", "device")
 
 
 def add(verbs: Verbs) -> None:
@@ -22,6 +22,7 @@ def add(verbs: Verbs) -> None:
     parser.add_argument("--seconds", type=float, metavar="S", help="to spend on each case; default: 8")
     parser.add_argument("--loads", type=int, metavar="N", help="how often to load both models; default: 8")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+    parser.add_argument("--all-logits", action="store_true", help="in a prefill, as most hosts compute them")
 
 
 def _picture(name: str) -> str:
@@ -44,7 +45,8 @@ def describe(found: "Benchmark") -> str:
     ]
     for timing in found.timings:
         times = (f"{seconds * 1e3:.2f}" for seconds in (timing.base_seconds, timing.seconds))
-        rows.append((*asdict(timing.case).values(), *times, timing.ratio.as_overhead(), timing.rounds))
+        case = timing.case.phase, timing.case.length, timing.case.batch
+        rows.append((*case, *times, timing.ratio.as_overhead(), timing.rounds))
     peaks = [
         f"peak memory, {p.case}: base {_size(p.base_bytes)}, model {_size(p.bytes)}" for p in found.peaks
     ]

@@ -15,13 +15,13 @@ _MAX_LENGTH = 16
 _OCCURRENCES, _CORPUS_OCCURRENCES = 8, 32
 _EARLIER_TOKENS = 32_768
 _END = 0x10FFFF  # ends an earlier output; ids are taken modulo this, the last character that a str can hold
-_LEARNING_RATE = 0.01
+_LEARNING_RATE = 0.03
 
 WEIGHTS = (
-    *(-2.5, 1.0),  # always; the token is in the context
-    *(-0.6, 2.2, 1.1, -0.9),  # the context: share; share times log length, and log count; log length
-    *(-1.5, 2.5, 0.9, -0.5),  # earlier outputs
-    *(-0.8, 1.6, 0.1, -0.2),  # the corpus
+    *(-2.7, 1.1),  # always; the token is in the context
+    *(-0.8, 3.0, 1.0, -1.3),  # the context: share; share times log length, and log count; log length
+    *(-1.6, 2.5, 0.6, -0.4),  # earlier outputs
+    *(-0.7, 2.2, 0.3, -0.4),  # the corpus
 )
 """Fitted by benchmarks/fit_guesses.py. They are only a start: each verified guess moves them."""
 

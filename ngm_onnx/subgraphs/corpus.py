@@ -23,11 +23,12 @@ def context(ids_BSW: INT64, seen_BSW: BOOL) -> INT64:
 def descend(context_BS1W: INT32, node_BS: INT64, keys_NFW: INT32, halving_W1: FLOAT, fanout: INT64) -> INT64:
     """The child to go to: the number of a node's keys that sort before the context.
 
-    Each weight is larger than all later ones together, so the first token that differs decides.
+    The weights halve down to 1. Each is larger than all later ones together, so the first token that
+    differs decides.
     """
-    sign_BSFW = op.Sign(op.Cast(context_BS1W - op.Gather(keys_NFW, node_BS), to=FLOAT.dtype))
-    before_BSF1 = op.Cast(sign_BSFW @ halving_W1 > 0.0, to=INT64.dtype)
-    return node_BS * fanout + op.ReduceSum(before_BSF1, [2, 3], keepdims=0)
+    difference_BSFW = op.Cast(context_BS1W - op.Gather(keys_NFW, node_BS), to=FLOAT.dtype)
+    before_BSF1 = op.Clip(op.Clip(difference_BSFW, -1.0, 1.0) @ halving_W1, 0.0, 1.0)
+    return node_BS * fanout + op.Cast(op.ReduceSum(before_BSF1, [2, 3], keepdims=0), to=INT64.dtype)
 
 
 @script()

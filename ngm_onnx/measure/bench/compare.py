@@ -55,12 +55,14 @@ def bench(
     seconds: float = 8.0,
     loads: int = 8,
     threads: int = 0,
+    all_logits: bool = False,
     device: str = "cpu",
 ) -> Benchmark:
     """Time each case for about `seconds`. By default the base is `model` with its memory taken out.
 
     Where a session's weights happen to lie in memory makes it faster or slower for as long as it lives.
     So both sides are loaded `loads` times, and each load gives one measurement of each ratio.
+    With `all_logits` a prefill computes them for every position, as most hosts do, and not just the last.
     """
     if (
         min(lengths, default=0) < 2
@@ -80,7 +82,7 @@ def bench(
         "base": Side(ModelFiles.find(base or model).graph, device, threads, without_memory=base is None),
     }
     cases = product(dict.fromkeys(phases), sorted(set(lengths)), sorted(set(batches)))
-    trials = [_Trial(Case(*case)) for case in cases]
+    trials = [_Trial(Case(*case, all_logits)) for case in cases]
     with progress("bench", total=loads * len(trials)) as bar:
         for load in range(loads):
             runners = _load_together(dict(sorted(sides.items(), reverse=load % 2 == 1)))

@@ -19,6 +19,7 @@ class Case:
     """prefill or decode."""
     length: int
     batch: int
+    all_logits: bool = False
 
     def __str__(self) -> str:
         return f"{self.phase} of {self.batch} x {self.length:,} tokens"
@@ -63,4 +64,4 @@ class Work:
             self._tokens = self._rng.integers(runner.vocab_size or 256, size=shape)
 
     def __call__(self) -> None:
-        self._decoding.step(self._tokens, keep=1)
+        self._decoding.step(self._tokens, keep=None if self._case.all_logits else 1)
