@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime_genai as genai
@@ -17,7 +18,7 @@ from ngm_onnx.cli.shared import table
 from ngm_onnx.measure.timing import Ratio
 from ngm_onnx.progress import progress
 
-GENAI_DRAFTING = [(2, 4), (2, 8), (3, 4), (3, 8)]
+GENAI_DRAFTING = [(2, 4), (3, 4), (3, 8), (4, 8)]
 """Its n-gram sizes and draft lengths."""
 
 
@@ -41,6 +42,15 @@ def ours(generator: ngm_onnx.Generator, ids: list[int], most: int, *, fresh: boo
     return Run(result.token_ids, result.prefill_seconds, result.decode_seconds)
 
 
+def on_every_core(folder: str) -> genai.Model:
+    """Left to itself, GenAI takes half of them."""
+    config = genai.Config(folder)
+    config.overlay(
+        json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": os.cpu_count()}}}})
+    )
+    return genai.Model(config)
+
+
 def with_genai(model: genai.Model, ids: list[int], most: int, drafting: tuple[int, int] | None = None) -> Run:
     started, params = time.perf_counter(), genai.GeneratorParams(model)
     params.set_search_options(max_length=len(ids) + most, do_sample=False)
@@ -56,23 +66,30 @@ def with_genai(model: genai.Model, ids: list[int], most: int, drafting: tuple[in
     return Run(tokens + stop, prefilled - started, seconds)
 
 
+def timed_generate(model: Any, ids: list[int], most: int) -> Run:
+    """With the `generate` of transformers, which Optimum's models have too."""
+    from torch import ones_like, tensor
+
+    clock, prompt = [time.perf_counter()], tensor([ids])
+
+    def tick(*_: object, **__: object) -> bool:
+        return bool(clock.append(time.perf_counter()))
+
+    made = model.generate(
+        prompt, attention_mask=ones_like(prompt), max_new_tokens=most, stopping_criteria=[tick]
+    )
+    return Run(made[0, len(ids) :].tolist(), clock[1] - clock[0], clock[-1] - clock[1])
+
+
 def with_hooks(source: str) -> Side:
     import transformers
     from hooks import NgmHooks
-    from torch import tensor
 
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32").eval()
 
     def run(ids: list[int], most: int) -> Run:
-        clock = [time.perf_counter()]
-
-        def tick(*_: object, **__: object) -> bool:
-            return bool(clock.append(time.perf_counter()))
-
-        with NgmHooks(model).attached():
-            # Its pace is steady, and slow: a short answer measures it.
-            made = model.generate(tensor([ids]), max_new_tokens=min(most, 32), stopping_criteria=[tick])
-        return Run(made[0, len(ids) :].tolist(), clock[1] - clock[0], clock[-1] - clock[1])
+        with NgmHooks(model).attached():  # its pace is steady, so a short answer measures it
+            return timed_generate(model, ids, min(most, 24))
 
     return run
 
@@ -92,15 +109,21 @@ def speed_up(rows: list[dict[str, Run]], side: str, over: str) -> Ratio:
 
 
 def report(results: dict[str, list[dict[str, Run]]], over: str) -> str:
-    kept = {name: [row for row in rows if not loops(row["ours plain"].tokens)] for name, rows in results.items()}
+    kept = {
+        name: [row for row in rows if not loops(row["ours plain"].tokens)] for name, rows in results.items()
+    }
     kept["loops"] = [row for name, rows in results.items() for row in rows if row not in kept[name]]
     kept = {name: rows for name, rows in kept.items() if rows}
-    lines = [(f"over {over}", *(f"{name} ({len(rows)})" for name, rows in kept.items()), "mean of first four")]
+    lines = [
+        (f"over {over}", *(f"{name} ({len(rows)})" for name, rows in kept.items()), "mean of first four")
+    ]
     for side in next(iter(kept.values()))[0]:
         ratios = {name: speed_up(rows, side, over) for name, rows in kept.items()}
         targets = [ratio for name, ratio in ratios.items() if name in TARGETS]
         cells = [f"{r.value:.2f} [{r.low:.2f}, {r.high:.2f}]" for r in ratios.values()]
-        lines.append((side, *cells, f"{np.exp(np.mean([np.log(r.value) for r in targets or [Ratio(np.nan)]])):.2f}"))
+        lines.append(
+            (side, *cells, f"{np.exp(np.mean([np.log(r.value) for r in targets or [Ratio(np.nan)]])):.2f}")
+        )
     return table(lines)
 
 
@@ -129,7 +152,8 @@ def main() -> None:
         with_corpus = ngm_onnx.Generator(runner, draft_corpus=args.draft_corpus)
         sides["ours, corpus"] = partial(ours, with_corpus, draft=True, **options)
     if args.genai:
-        sides["GenAI plain"] = partial(with_genai, base := genai.Model(args.genai))
+        sides["GenAI plain"] = partial(with_genai, base := on_every_core(args.genai))
+        sides["GenAI, its default threads"] = partial(with_genai, genai.Model(args.genai))
         sides |= {f"GenAI drafting {d}": partial(with_genai, base, drafting=d) for d in GENAI_DRAFTING}
     if args.hooks:
         sides["PyTorch hooks"] = with_hooks(args.hooks)
@@ -137,18 +161,29 @@ def main() -> None:
         side(generator.chat.encode("Say hello twice."), 8)
 
     results: dict[str, list[dict[str, Run]]] = {}
-    chosen = {n: texts for n, texts in prompts(args.data, not args.tuning).items() if n in (args.workloads or [n])}
+    chosen = {
+        n: texts for n, texts in prompts(args.data, not args.tuning).items() if n in (args.workloads or [n])
+    }
     rng = np.random.default_rng(0)
-    for name, text in progress("prompts", [(n, t) for n, texts in chosen.items() for t in texts[: args.prompts]]):
+    for name, text in progress(
+        "prompts", [(n, t) for n, texts in chosen.items() for t in texts[: args.prompts]]
+    ):
         ids = generator.chat.encode(text)
         row = {side: sides[side](ids, args.max_new_tokens) for side in rng.permutation(list(sides)).tolist()}
         results.setdefault(name, []).append({side: row[side] for side in sides})
         if args.log:
             args.log.write_text(json.dumps(results))
-    for over in sides.keys() & {"ours plain", "GenAI plain", "PyTorch hooks"}:
+    for over in sides.keys() & {"ours plain", "GenAI plain", "GenAI, its default threads", "PyTorch hooks"}:
         print(report(results, over), end="\n\n")
     rows = [row for rows in results.values() for row in rows]
-    print(table([("side", "ms a token", "first token, ms", "same tokens as ours plain"), *(summary(rows, s) for s in sides)]))
+    print(
+        table(
+            [
+                ("side", "ms a token", "first token, ms", "same tokens as ours plain"),
+                *(summary(rows, s) for s in sides),
+            ]
+        )
+    )
 
 
 def summary(rows: list[dict[str, Run]], side: str) -> tuple[str, ...]:

@@ -35,12 +35,14 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def observe(index: Index, ids: np.ndarray, logits: np.ndarray) -> Observations:
+def observe(
+    index: Index, ids: np.ndarray, logits: np.ndarray, caps: tuple[int, int] = (MAX_LENGTH, MAX_CONTINUATIONS)
+) -> Observations:
     """One window: its ids, and the model's logits at each of them."""
     rows = []
     for t, target in enumerate(ids[1:]):
         log_p = log_softmax(logits[t])
-        length, count, followers = index.sample(ids[: t + 1], MAX_LENGTH, MAX_CONTINUATIONS)
+        length, count, followers = index.sample(ids[: t + 1], *caps)
         share = np.mean(followers == target) if length else 0
         seen = features(length, count, followers, log_p) if length else np.zeros(len(fields(CorpusWeights)))
         rows.append((length, seen, log_p[target], np.log(share) if share else -np.inf))

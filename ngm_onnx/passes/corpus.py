@@ -73,7 +73,9 @@ class CorpusPass(SplicePass):
         lengths, node = np.arange(MAX_LENGTH), into.value(0)
         for depth, keys in enumerate(self._tables.levels):
             level = into.table(f"corpus/level.{depth}", keys)
-            node = into.call(corpus.descend, context, node, level, 2.0 ** lengths[::-1, None], keys.shape[1] + 1)
+            node = into.call(
+                corpus.descend, context, node, level, 2.0 ** lengths[::-1, None], keys.shape[1] + 1
+            )
         block, row = into.call(corpus.block_rows, node, BLOCK, np.arange(BLOCK + 1))
         back = (lengths + 1).astype(np.int32)
         shared = into.call(corpus.match_lengths, context, row, *rows, back, 1.0 * lengths, float(MAX_LENGTH))

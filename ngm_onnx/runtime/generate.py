@@ -16,7 +16,7 @@ from ngm_onnx.runtime.guessing import Guesser
 from ngm_onnx.runtime.runner import Decoding, Runner
 from ngm_onnx.runtime.sampling import Sampling
 
-_PREFILL_CHUNK = 512
+_PREFILL_CHUNK = 256
 
 
 @dataclass

@@ -47,9 +47,10 @@ def test_the_memory_adds_no_copy_between_host_and_device(make, form):
 
 @needs_stand_ins
 def test_in_fp32_only_the_attention_operator_lacks_a_kernel(make):
-    """The base model's own are on the host too."""
+    """The base model's own are on the host too. The Slice is of a shape."""
     base, model = placement(make("genai-fp32"))
-    assert (model.on_host - base.on_host).keys() <= {"GroupQueryAttention"} <= base.on_host.keys()
+    assert (model.on_host - base.on_host).keys() <= {"GroupQueryAttention", "Slice"}
+    assert "GroupQueryAttention" in base.on_host
     assert not model.captures
 
 
