@@ -43,7 +43,7 @@ def main() -> None:
     for side in sides.values():
         side(text[:64], 8)
     print(
-        "| Tokens | Host, first token | Ours is faster by | Host, a token | Ours, plain | Drafting over plain |"
+        "| Tokens | Host's first token | Our speed-up | Host's later ones | Our speed-up | Drafting's |"
     )
     for length in args.lengths:
         rows: list[dict[str, Run]] = []

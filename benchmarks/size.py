@@ -1,4 +1,6 @@
-"""The time and memory of `transform` on large models, beside a plain copy: python benchmarks/size.py MODEL SCRATCH
+"""The time and memory of `transform` on large models, beside a plain copy.
+
+    python benchmarks/size.py MODEL SCRATCH
 
 MODEL is a folder with external weights. It gets one more tensor, of the size to test. Linux only.
 """
@@ -54,9 +56,8 @@ def main(model: Path, scratch: Path) -> None:
                 seconds[name].append(time.perf_counter() - started)
                 shutil.rmtree(target)
         times = (f"{median(s):.1f} s ({min(s):.1f} to {max(s):.1f})" for s in seconds.values())
-        print(
-            f"| {gigabytes} GB{', sparse' * sparse} | {' | '.join(times)} | {int(output.split()[-1]) / 1e3:.0f} MB |"
-        )
+        peak = f"{int(output.split()[-1]) * 1024 / 1e6:.0f} MB"
+        print(f"{gigabytes} GB{', sparse' * sparse}", *times, peak, sep=" | ")
         shutil.rmtree(source)
     scratch.rmdir()
 

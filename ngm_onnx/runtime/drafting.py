@@ -12,7 +12,7 @@ _TRUST_IN_PRIOR = 0.5  # in steps
 
 
 class StepCosts:
-    """A running fit of a step's seconds to base * (1 + jump * [it has a draft] + slope * drafted tokens)."""
+    """A running fit of a step's seconds to base * (1 + jump * [any draft] + slope * drafted tokens)."""
 
     def __init__(self) -> None:
         self.jump, self.slope = _JUMP, _SLOPE

@@ -20,7 +20,7 @@ def first_row(start_B1: INT64, newest_B1: INT64, per_row: INT64) -> tuple[INT64,
 
 @script()
 def begun_row(past_BHTD: FLOAT, row_B1: INT64) -> FLOAT:
-    """What that row holds so far. An empty cache gets an empty index, and the sum of nothing has its shape."""
+    """What that row holds so far. An empty cache gets an empty index, whose sum has a row's shape."""
     head_and_row_B12 = op.Unsqueeze(row_B1, [2]) * op.Constant(value_ints=[0, 1])
     index = op.Slice(head_and_row_B12, [0], op.Slice(op.Shape(past_BHTD), [2], [3]), [1])
     return op.ReduceSum(op.GatherND(past_BHTD, index, batch_dims=1), [1])

@@ -82,7 +82,7 @@ def bench(
         "base": Side(ModelFiles.find(base or model).graph, device, threads, without_memory=base is None),
     }
     cases = product(dict.fromkeys(phases), sorted(set(lengths)), sorted(set(batches)))
-    trials = [_Trial(Case(*case, all_logits)) for case in cases]
+    trials = [_Trial(Case(phase, length, batch, all_logits)) for phase, length, batch in cases]
     with progress("bench", total=loads * len(trials)) as bar:
         for load in range(loads):
             runners = _load_together(dict(sorted(sides.items(), reverse=load % 2 == 1)))
