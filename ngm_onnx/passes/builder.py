@@ -43,6 +43,7 @@ class Builder:
         return nodes[-1].outputs[0]
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        self._schema(op_type)
         return self.add(ir.node(op_type, [self.value(x) for x in inputs], attributes))
 
     def value(self, operand: Operand) -> Any:
@@ -70,6 +71,8 @@ class Builder:
         Its literals keep their own type (int64 or fp32), since CastLike is newer than some models.
         """
         function = ir.serde.deserialize_function(script.to_function_proto())
+        if len(inputs) != len(function.inputs):
+            raise NgmError(f"{script.name} takes {len(function.inputs)} inputs, not {len(inputs)}")
         values = dict(zip(function.inputs, map(self.value, inputs), strict=True))
         for node in function:
             operands = [None if value is None else values[value] for value in node.inputs]
@@ -82,6 +85,12 @@ class Builder:
         outputs = tuple(values[value] for value in function.outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def _schema(self, op_type: str) -> onnx.defs.OpSchema:
+        try:
+            return onnx.defs.get_schema(op_type, self.opset)
+        except onnx.defs.SchemaError as error:
+            raise NgmError(f"there is no operator {op_type} at the model's opset {self.opset}") from error
+
     def _at_our_opset(self, node: ir.Node, operands: list[ir.Value | None]) -> ir.Node:
         attributes = dict(node.attributes)
         if node.domain or any(a.is_ref() or a.type == ir.AttributeType.GRAPH for a in attributes.values()):
@@ -93,7 +102,7 @@ class Builder:
                 constant = ir.convenience.get_const_tensor(axes)
                 assert constant is not None, "the axes of a reduction must be a constant"
                 attributes["axes"] = ir.AttrInt64s("axes", constant.numpy().tolist())
-        schema = onnx.defs.get_schema(node.op_type, min(self.opset, onnx.defs.onnx_opset_version()))
+        schema = self._schema(node.op_type)
         for name in attributes.keys() - schema.attributes.keys():
             # onnxscript spells out defaults, among them those of attributes that came later.
             newer = onnx.defs.get_schema(node.op_type).attributes[name].default_value

@@ -6,9 +6,11 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.finder import Body, Decoder, find_decoder
 from ngm_onnx.decoder.memory import HOOK, PREFIX, Memory
 from ngm_onnx.errors import NgmError
+from ngm_onnx.passes import trial
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history import History
 from ngm_onnx.passes.history_layers import HistoryLayers
@@ -17,7 +19,7 @@ _FP32 = ir.DataType.FLOAT
 
 
 class Splice(Builder):
-    """One decoder graph, open for changes. All that it hands out and takes is fp32, int64 or bool."""
+    """One decoder graph, open for changes. But for the logits, its values are fp32, int64 or bool."""
 
     def __init__(self, surgery: "Surgery", body: Body) -> None:
         super().__init__(surgery.decoder.model, body.graph)
@@ -26,6 +28,8 @@ class Splice(Builder):
         self._surgery, self._body = surgery, body
         self._parts = [list(layer.parts) for layer in body.layers]
         self._widest: tuple[int, ir.Value, ir.Value] | None = None
+        self._samples: dict[ir.Value, trial.Sample] = {}
+        self._checking = False
         self._logits_index = list(self.model.graph.outputs).index(self.decoder.interface.logits)
         if body.graph is not self.model.graph:
             self._logits_index = self.decoder.interface.logits.index() or 0
@@ -35,14 +39,16 @@ class Splice(Builder):
         skipped; and whether each exists, which it does not before the first token."""
         if self.decoder.interface.takes_embeddings:
             raise NgmError("this decoder takes inputs_embeds, so it never sees token ids")
-        return self._window(size)
+        ids, seen = self._window(size)
+        return self._sample(ids, ir.DataType.INT64, trial.BATCH, trial.POSITIONS, size), seen
 
     def recent_embeddings(self, size: int) -> tuple[ir.Value, ir.Value]:
         """As `recent_ids`, with each token's row of the embedding: [batch, position, size, width]."""
         embedding = self._body.embedding
         tokens, seen = self._window(size)
         rows = self.add(*embedding.lookup(tokens)) if embedding.nodes else tokens
-        return self.cast(rows, embedding.dtype, _FP32), seen
+        rows = self.cast(rows, embedding.dtype, _FP32)
+        return self._sample(rows, _FP32, trial.BATCH, trial.POSITIONS, size, self.hidden_size), seen
 
     def add_to_stream(self, layer: int, term: Callable[[ir.Value], ir.Value]) -> None:
         """After a layer, add `term(h)` to the stream. Both are [batch * position, 1, width]."""
@@ -53,7 +59,10 @@ class Splice(Builder):
         h = parts[0]
         for part in parts[1:]:
             h = self.op("Add", h, part)
-        added = term(self.cast(self.op("Reshape", h, [-1, 1, self.hidden_size]), output.dtype, _FP32))
+        flat = self.cast(self.op("Reshape", h, [-1, 1, self.hidden_size]), output.dtype, _FP32)
+        added = self._apply(
+            term, self._sample(flat, _FP32, trial.BATCH * trial.POSITIONS, 1, self.hidden_size)
+        )
         added = self.op("Reshape", self.cast(added, _FP32, output.dtype), self.op("Shape", h))
         parts[0] = self._hook(f"layer.{layer}", self.op("Add", parts[0], added))
         for node, index in readers:
@@ -62,7 +71,12 @@ class Splice(Builder):
     def replace_logits(self, change: Callable[[ir.Value], ir.Value]) -> None:
         """Output `change(logits)`, whose last node must take the logits as its first input."""
         old = self.graph.outputs[self._logits_index]
-        new = self._hook("logits", change(old))
+        logits = self.decoder.interface.logits
+        shape = trial.BATCH, flow.static_dim(logits, 1) or trial.POSITIONS, flow.static_dim(logits, -1)
+        new = self._apply(change, self._sample(old, flow.dtype_of(logits) or _FP32, *shape))
+        if new is old or (last := new.producer()) is None or last.inputs[:1] != (old,):
+            raise NgmError("the last node must take the logits as its first input, as in logits + term")
+        self._hook("logits", new)
         name, old.name = old.name, self.name("base_logits")
         new.name, new.type, new.shape = name, old.type, old.shape
         self.graph.outputs[self._logits_index] = new
@@ -77,7 +91,17 @@ class Splice(Builder):
         widest, tokens, seen = self._widest
         if widest > size:
             tokens, seen = (self.op("Slice", value, [0], [size], [2]) for value in (tokens, seen))
-        return tokens, seen
+        return tokens, self._sample(seen, ir.DataType.BOOL, trial.BATCH, trial.POSITIONS, size)
+
+    def _sample(self, value: ir.Value, dtype: ir.DataType, *shape: int | None) -> ir.Value:
+        self._samples[value] = dtype, list(shape)
+        return value
+
+    def _apply(self, function: Callable[[ir.Value], ir.Value], value: ir.Value) -> ir.Value:
+        result = function(value)
+        if self._checking:
+            trial.check(self.model, self._samples, result, like=value)
+        return result
 
     def _hook(self, label: str, value: ir.Value) -> ir.Value:
         node = value.producer()
@@ -118,6 +142,7 @@ class SplicePass(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         surgery = Surgery.on(model)
         for splice in surgery.splices:
+            splice._checking = not self.splice.__module__.startswith("ngm_onnx.")
             self.splice(splice)
         self.record(surgery.memory)
         surgery.memory.store(model)
