@@ -33,10 +33,15 @@ def naming_extras() -> Iterator[None]:
     """Turn the failed import of an optional dependency into the command that installs it."""
     try:
         yield
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         module = (error.name or "").partition(".")[0]
-        if module not in _EXTRA_OF_MODULE:
+        if module == "ngm_onnx":
             raise
+        if not isinstance(error, ModuleNotFoundError) or module not in _EXTRA_OF_MODULE:
+            raise NgmError(
+                f"a library is missing or does not fit the others: {first_line(error)}; if you added extras "
+                'one by one, install them again in one command, such as pip install ".[cpu,eval,export]"'
+            ) from error
         extra = _EXTRA_OF_MODULE[module]
         raise NgmError(
             f"{module} is not installed; it comes with the '{extra}' extra: "

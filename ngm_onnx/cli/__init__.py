@@ -1,10 +1,11 @@
 """The command line. Each verb is a module with `add(verbs)`, and imports nothing heavy until it runs."""
 
 import argparse
-import importlib.util
+import importlib
 import io
 import json
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -24,8 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     verbs = parser.add_subparsers(required=True, metavar="VERB")
     for name in VERBS:
-        if importlib.util.find_spec(f"{__name__}.{name}"):  # WIP
-            importlib.import_module(f"{__name__}.{name}").add(verbs)
+        importlib.import_module(f"{__name__}.{name}").add(verbs)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -34,10 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with naming_extras():
             reply = args.run(args)
-        if args.json:
-            print(json.dumps(reply.data, default=str))
-        else:
-            print(as_text(reply.text))
+        print(json.dumps(reply.data, default=str) if args.json else as_text(reply.text), flush=True)
+    except BrokenPipeError:  # the reader has had enough, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (NgmError, OSError, MemoryError) as error:
         print("error: " + as_text(" ".join(str(error).splitlines())), file=sys.stderr)
         if args.json:

@@ -68,7 +68,7 @@ def _run_optimum(source: str, folder: Path, dtype: str) -> None:
                 do_validation=False,
                 trust_remote_code=False,
             )
-        except ModuleNotFoundError:
+        except ImportError:
             raise
         except Exception as error:  # Optimum, transformers and the Hub client each raise their own
             raise NgmError(f"cannot export {source}: {first_line(error)}") from error

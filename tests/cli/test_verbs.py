@@ -1,12 +1,14 @@
 """The main job through the command line, and what all verbs have in common."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from ngm_onnx.cli import VERBS
+from ngm_onnx.errors import NgmError, naming_extras
 
 
 def test_export_transform_inspect_verify_generate(zoo, cli, tmp_path, monkeypatch):
@@ -49,6 +51,15 @@ def test_export_never_runs_remote_code(zoo, cli, tmp_path):
     assert "cannot export" in run.err
 
 
+def test_a_closed_pipe_ends_quietly(zoo):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "ngm_onnx", "inspect", zoo.model("llama"), "--json"]
+    run = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (141, b"")
+
+
 @pytest.mark.parametrize("verb", VERBS)
 def test_help_gives_an_example(cli, verb):
     run = cli(verb, "--help")
@@ -76,3 +87,8 @@ def test_a_missing_extra_is_named(zoo, tmp_path, module, words, extra):
     run = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert run.returncode == 1
     assert f'pip install ".[{extra}]"' in run.stderr.splitlines()[-1]
+
+
+def test_extras_that_do_not_fit_together_are_a_refusal():
+    with pytest.raises(NgmError, match=r"NotInThisVersion.*in one command"), naming_extras():
+        from huggingface_hub.errors import NotInThisVersion  # noqa: F401
