@@ -39,6 +39,8 @@ def check_output(output: Path, kind: str, *, force: bool, sources: Iterable[Path
         ends = (source.resolve(), source.absolute().parent.resolve() / source.name)
         if any(end.is_relative_to(output.resolve()) for end in ends if end.name != ".."):
             raise NgmError(f"the output {output} is or holds the source {source}; choose another with -o")
+    if Path.cwd().is_relative_to(output.resolve()):
+        raise NgmError(f"the output {output} is or holds the current folder, which cannot be replaced")
     if not os.path.lexists(output) or (output.is_dir() and not any(output.iterdir())):
         return
     marker = output / MARKER

@@ -1,4 +1,5 @@
 import argparse
+import textwrap
 from dataclasses import asdict
 
 import ngm_onnx
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> Reply:
     done = ngm_onnx.transform(args.model, args.output, **{name: getattr(args, name) for name in names})
     rows = [*describe_memory(done.memory), ("nodes", f"{done.nodes_added} added")]
     if done.left_out:
-        rows.append(("left out", ", ".join(done.left_out) + " (transform each to a folder of its own)"))
+        rows.append(("not copied", textwrap.shorten(", ".join(done.left_out), 90)))
     steps = [
         (command("verify", done.folder), "# is it right?"),
         (command("eval", done.folder, "--text", "FILE"), "# does it help on your text?"),

@@ -4,11 +4,14 @@ import contextlib
 import logging
 import re
 import sys
+import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
+from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError, first_line, naming_extras
 from ngm_onnx.folders import StrPath, new_folder
 
@@ -52,6 +55,21 @@ def export(
     return folder
 
 
+@contextlib.contextmanager
+def exported(source: StrPath) -> Iterator[Path]:
+    """The default folder if it is free or holds this Hub id already, and otherwise a temporary one."""
+    folder = default_folder(source)
+    if not folder.exists():
+        yield export(source)
+    elif (folder / "model.onnx").is_file() and ModelFiles.find(folder).load().metadata_props.get(
+        SOURCE_KEY
+    ) == str(source):
+        yield folder
+    else:
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            yield export(source, Path(scratch, folder.name))
+
+
 def _run_optimum(source: str, folder: Path, dtype: str) -> None:
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), naming_extras():
         warnings.simplefilter("ignore")  # the tracer warns of each Python value that it records
@@ -71,6 +89,11 @@ def _run_optimum(source: str, folder: Path, dtype: str) -> None:
         except ImportError:
             raise
         except Exception as error:  # Optimum, transformers and the Hub client each raise their own
-            raise NgmError(f"cannot export {source}: {first_line(error)}") from error
+            what = (
+                source
+                if Path(source).exists()
+                else f"{source} (no such file or folder, so taken as a Hub id)"
+            )
+            raise NgmError(f"cannot export {what}: {first_line(error)}") from error
         finally:
             logging.disable(logging.NOTSET)

@@ -52,6 +52,11 @@ def find_decoder(model: ir.Model, stated_layers: Mapping[str, int] | None = None
         interface = Interface.of(model.graph)
         if has_memory(model):
             raise NgmError(_HAS_MEMORY)
+        if name := next(filter(interface.may_hide_state, interface.inputs), None):
+            raise NgmError(
+                f"the input {name!r} may be a cache or a mask, which the memory must follow; they are known "
+                "by the names past_key_values.N.key, past_key_values.N.value and attention_mask"
+            )
         decoder = Decoder(model, interface, [_body(interface, graph) for graph in interface.bodies()])
     counts = {"its other branch": len(decoder.bodies[-1].layers), **(stated_layers or {})}
     for source, count in counts.items():

@@ -12,6 +12,8 @@ from ngm_onnx.errors import NgmError
 ATTENTION_OPS = frozenset({"Attention", "GroupQueryAttention", "MultiHeadAttention", "SparseAttention"})
 
 _ATTENTION_BIAS = 10  # among the inputs of GroupQueryAttention
+_USUAL_INPUTS = frozenset({"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"})
+_ADDS = flow.COPIES | {"Add"}
 _STATE_PREFIX = re.compile(r"^(past_key_values|present_key_values|past|present)")
 
 
@@ -77,6 +79,14 @@ class Interface:
     @property
     def is_cached(self) -> bool:
         return any(state.past for state in self.states)
+
+    def may_hide_state(self, name: str) -> bool:
+        """Whether an unknown input could be a mask or a cache. Flags, lengths and added features can't."""
+        value = self.inputs[name]
+        if name in _USUAL_INPUTS or not value.uses() or flow.rank_of(value) in (0, 1):
+            return False
+        is_float = value.dtype is not None and value.dtype.is_floating_point()
+        return not (is_float and flow.rank_of(value) == 3 and {n.op_type for n in value.consumers()} <= _ADDS)
 
     def bodies(self) -> list[ir.Graph]:
         """The graphs that hold a whole decoder: this one, or both branches of a merged export."""

@@ -64,6 +64,8 @@ def evaluate_tasks(
     if min(batch_size, 1 if limit is None else limit) < 1 or min(shots or 0, seed) < 0:
         raise NgmError("the limit and the batch size must be 1 or more, and the shots and the seed 0 or more")
     Sampling(temperature or 0.0, top_k, 1.0 if top_p is None else top_p)  # refuse before the long work
+    if samples is not None and Path(samples).exists():
+        raise NgmError(f"{samples} exists; remove it, or choose another file for the samples")
     given = {"max_gen_toks": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     generation = {name: value for name, value in given.items() if value is not None}
     if temperature is not None:

@@ -3,36 +3,41 @@
 import errno
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx_ir as ir
 
-from ngm_onnx.decoder.config import with_more_layers
+from ngm_onnx.decoder.config import stated_layer_counts, with_more_layers
 from ngm_onnx.decoder.files import MAX_GRAPH_BYTES, ModelFiles, graphs_in
 from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import new_folder
 from ngm_onnx.progress import progress
 
-_MODEL_FOLDER_SIGNS = ("config.json", "genai_config.json", "tokenizer.json")
-_SIDE_FILE_SUFFIXES = {".jinja", ".json", ".md", ".model", ".py", ".tiktoken", ".txt"}
+_SIDE_FILE = re.compile(
+    r"((genai|generation|quantization|ort|(\w+_)?(pre)?processor)_)?config\.json|\w+_processor\.json"
+    r"|tokenizer[\w.-]*|vocab\.\w+|merges\.txt|(special_tokens_map|added_tokens)\.json|chat_template\.\w+"
+    r"|[\w.-]+\.(model|tiktoken)|(configuration|modeling|processing|tokenization)_\w+\.py"
+    r"|(licen[cs]e|notice|readme|use_policy)[\w.-]*",
+    re.IGNORECASE,
+)
 _CHUNK_BYTES = 2**20
 
 
 def write_folder(
     model: ir.Model, source: ModelFiles, output: Path, *, history_layers: int, force: bool, inputs: list[Path]
 ) -> list[str]:
-    """Returns the names of the graphs left out: other decoders would not fit the new configs."""
+    """Returns the names of the files left out. Other decoders are, as they would not fit the new configs."""
     configs = with_more_layers(source, history_layers) if history_layers else {}
-    copies, left_out = {*source.data_files(model), *_side_files(source)}, []
-    takes_embeddings = any(value.name == "inputs_embeds" for value in model.graph.inputs)
-    for path in graphs_in(source.graph.parent):
-        if path != source.graph:
-            companion = _companion_files(source, path) if takes_embeddings else []
-            copies.update(companion)
-            left_out += [path.name] * (not companion)
+    copies = {*source.data_files(model), *_side_files(source)}
+    if any(value.name == "inputs_embeds" for value in model.graph.inputs):
+        for path in set(graphs_in(source.graph.parent)) - {source.graph}:
+            copies.update(_companion_files(source, path))
+    neighbours = {*source.folder.glob("[!.]*"), *source.graph.parent.glob("[!.]*")} - copies - {source.graph}
+    left_out = sorted(path.name for path in neighbours if path.is_file())
     for path in copies:
         source.check_link(path)
     copies -= {source.folder / name for name in configs}
@@ -60,15 +65,17 @@ def write_folder(
 
 
 def _side_files(source: ModelFiles) -> list[Path]:
-    """Configs, tokenizer and licence. A graph that lies among unrelated files has none."""
-    if not any((source.folder / name).exists() for name in _MODEL_FOLDER_SIGNS):
-        return []
-    return [
+    """Configs, tokenizer and licence, by their usual names: a user's own files must stay behind."""
+    config = source.config("config.json")
+    unrelated = (
+        [] if "model_type" in config or "config.json" in stated_layer_counts(source) else ["config.json"]
+    )
+    found = [
         path
         for path in source.folder.iterdir()
-        if path.is_file() and not path.name.startswith(".") and path != source.graph
-        if path.suffix.lower() in _SIDE_FILE_SUFFIXES or path.name.upper().startswith(("LICEN", "NOTICE"))
+        if path.is_file() and _SIDE_FILE.fullmatch(path.name) and path.name not in unrelated
     ]
+    return found if any(path.suffix == ".json" for path in found) else []
 
 
 def _companion_files(source: ModelFiles, path: Path) -> list[Path]:

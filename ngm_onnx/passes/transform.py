@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import onnx_ir as ir
 
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.decoder.config import stated_layer_counts
-from ngm_onnx.decoder.export import default_folder, export, is_exportable
+from ngm_onnx.decoder.export import default_folder, exported, is_exportable
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.finder import find_decoder, well_formed
 from ngm_onnx.decoder.memory import Memory
@@ -32,7 +33,7 @@ class Transformed:
     memory: Memory
     nodes_added: int
     left_out: list[str]
-    """Other graphs of the source folder that were not copied."""
+    """The files beside the source that were not copied."""
 
 
 def transform(
@@ -54,6 +55,9 @@ def transform(
     `layers`, `ngrams`, `scale` and `gate` override the recipe. `corpus` is an index to put inside the
     model, and `passes` are the caller's own, which run last.
     """
+    inputs = [
+        Path(p) for p in (model, corpus, recipe) if isinstance(p, str | os.PathLike) and Path(p).exists()
+    ]
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.read(recipe)
     given = {"layers": layers, "ngrams": ngrams, "scale": scale, "gate": gate}
@@ -70,13 +74,22 @@ def transform(
     if not (steps or passes):
         raise NgmError("there is nothing to add: NGM is left out, and no corpus is given")
 
-    exported = default_folder(model) if is_exportable(model) else None
-    path = Path(os.path.abspath(exported or model))  # noqa: PTH100
+    exportable = is_exportable(model)
+    path = Path(os.path.abspath(default_folder(model) if exportable else model))  # noqa: PTH100
     folder = Path(output or path.with_name((path.stem if path.is_file() else path.name) + "-ngm"))
-    inputs = [Path(p) for p in (model, corpus) if p is not None and Path(p).exists()]
     check_output(folder, "model", force=force, sources=inputs)
-    files = ModelFiles.find(export(model, exported, force=force) if exported else model)
+    with exported(model) if exportable else nullcontext(model) as source:
+        return _apply(ModelFiles.find(source), folder, steps, passes, force, inputs)
 
+
+def _apply(
+    files: ModelFiles,
+    folder: Path,
+    steps: list[SplicePass],
+    passes: Sequence[SplicePass],
+    force: bool,
+    inputs: list[Path],
+) -> Transformed:
     for step in steps:
         if isinstance(step, CorpusPass):
             step.index.check_tokenizer(files.folder)

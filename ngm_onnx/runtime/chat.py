@@ -86,7 +86,9 @@ class Chat:
         )
         try:
             return environment.from_string(source).render(
-                self._special | variables, messages=messages, add_generation_prompt=True
+                {"tools": None, "documents": None} | self._special | variables,
+                messages=messages,
+                add_generation_prompt=True,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise NgmError(f"the chat template failed: {first_line(error)}; --raw skips it") from error
@@ -99,8 +101,6 @@ def _refuse(message: str) -> NoReturn:
 class TextStream:
     """Turns tokens into text as they come. It holds back half a character, or half a stop text."""
 
-    _LOOK_BACK = 4  # a tokenizer decodes a token by its neighbours
-
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str], listener: Callable[[str], object] | None
     ) -> None:
@@ -110,14 +110,17 @@ class TextStream:
             listener,
         )
         self._ids: list[int] = []
-        self._text, self._decoded, self._sent = "", 0, 0
+        self._text, self._sent = "", 0
+        self._lead = self._decoded = 0
+        """A token decodes by its neighbours, so the last piece's tokens are decoded again as a lead."""
 
     def add(self, token: int) -> bool:
         """Returns whether the text has reached a stop text, at which it is then cut."""
         self._ids.append(token)
         if not (self._stops or self._listener) or (piece := self._pending()).endswith("\ufffd"):
             return False
-        self._text, self._decoded = self._text + piece, len(self._ids)
+        if piece:
+            self._text, self._lead, self._decoded = self._text + piece, self._decoded, len(self._ids)
         if found := [at for stop in self._stops if (at := self._text.find(stop, self._sent)) >= 0]:
             self._text = self._text[: min(found)]
             return True
@@ -130,8 +133,8 @@ class TextStream:
         return self._text
 
     def _pending(self) -> str:
-        start = max(self._decoded - self._LOOK_BACK, 0)
-        return self._decode(self._ids[start:])[len(self._decode(self._ids[start : self._decoded])) :]
+        lead = self._decode(self._ids[self._lead : self._decoded])
+        return self._decode(self._ids[self._lead :])[len(lead) :]
 
     def _send(self, end: int) -> None:
         if end > self._sent:

@@ -79,6 +79,8 @@ class Generator:
         model that rounds its activations, whose choices between close tokens can then differ.
         """
         sampling = Sampling(temperature, top_k, top_p)
+        if isinstance(prompts, str) or isinstance(stop_texts, str):
+            raise NgmError("prompts and stop_texts are lists of texts, not one text")
         if max_new_tokens < 1 or (seed or 0) < 0:
             raise NgmError("max-new-tokens must be 1 or more, and the seed 0 or more")
         stops = self.chat.stop_ids if stop_ids is None else stop_ids

@@ -1,5 +1,6 @@
 """Each mistake gets one clear line, a non-zero exit and no output."""
 
+import onnx_ir as ir
 import pytest
 
 import ngm_onnx
@@ -65,6 +66,15 @@ def test_a_model_that_has_the_memory(zoo, tmp_path, refused):
     refused("already has", ngm_onnx.transform(zoo.model("llama"), tmp_path / "once").folder)
 
 
+@pytest.mark.parametrize("old", ["attention_mask", "past_key_values"])
+def test_a_mask_or_cache_by_another_name(zoo, tmp_path, refused, old):
+    model = ir.load(graph := zoo.copy("llama", "optimum", tmp_path / "source"))
+    for value in model.graph.inputs:
+        value.name = value.name.replace(old, "other")
+    ir.save(model, graph)
+    refused("may be a cache or a mask", graph)
+
+
 def test_an_empty_folder(tmp_path, refused):
     (tmp_path / "empty").mkdir()
     refused("holds no .onnx file", tmp_path / "empty")
@@ -77,3 +87,12 @@ def test_a_file_name_cannot_drive_the_terminal(tmp_path, refused):
 @pytest.mark.parametrize("words", ["", "frobnicate", "transform", "transform m --layers x", "generate m"])
 def test_wrong_usage_exits_with_2(cli, words):
     assert cli(*words.split()).code == 2
+
+
+@pytest.mark.parametrize("count", ["4.0", '"4"'])
+def test_a_layer_count_that_cannot_be_raised(zoo, cli, tmp_path, count):
+    graph = zoo.copy("llama", "optimum", tmp_path / "model")
+    graph.with_name("config.json").write_text(f'{{"num_hidden_layers": {count}}}')
+    run = cli("transform", graph)
+    assert run.code == 1
+    assert "config.json: num_hidden_layers must be a whole number" in run.err

@@ -34,6 +34,11 @@ def test_export_transform_inspect_verify_generate(zoo, cli, tmp_path, monkeypatc
     assert min(result["prefill_seconds"], result["decode_seconds"]) > 0
     assert "use --force" in cli("export", checkpoint).err
 
+    (mine := tmp_path / "exported/llama/mine.txt").touch()
+    assert cli("transform", checkpoint, "--force").code == 0
+    assert mine.exists()
+    assert sorted(path.name for path in folder.parent.iterdir()) == ["llama", "llama-ngm"]
+
 
 def test_export_in_fp16(zoo, cli, tmp_path):
     assert cli("export", zoo.checkpoint("llama"), "--dtype", "fp16", "-o", tmp_path / "half").code == 0
@@ -51,13 +56,14 @@ def test_export_never_runs_remote_code(zoo, cli, tmp_path):
     assert "cannot export" in run.err
 
 
-def test_a_closed_pipe_ends_quietly(zoo):
+@pytest.mark.parametrize(("name", "lines"), [("model.onnx", 0), ("missing.onnx", 1)])
+def test_a_closed_pipe_ends_quietly(zoo, name, lines):
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "ngm_onnx", "inspect", zoo.model("llama"), "--json"]
+    command = [sys.executable, "-m", "ngm_onnx", "inspect", zoo.model("llama").with_name(name), "--json"]
     run = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert (run.returncode, run.stderr) == (141, b"")
+    assert (run.returncode, len(run.stderr.splitlines())) == (141, lines)
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -99,6 +99,8 @@ def test_a_wrecked_model_is_worse_in_each_kind_of_task(model, items, tmp_path):
     no_mean = found["greedy", "perplexity"]
     assert no_mean.score > no_mean.base_score
     assert no_mean.difference is None
+    with pytest.raises(ngm_onnx.NgmError, match="exists"):
+        ngm_onnx.evaluate_tasks(wrecked, tasks, samples=tmp_path / "samples.jsonl")
     first = json.loads((tmp_path / "samples.jsonl").read_text().splitlines()[0])
     assert first["base_answers"] == [first["target"]] != first["answers"]
 
@@ -111,6 +113,7 @@ def test_both_models_get_the_same_examples_and_draws(zoo, items, tmp_path, capsy
         assert main(["eval", model, "--base", model, "--tasks", str(file), "--json", *options]) == 0
         assert json.loads(capsys.readouterr().out)["scores"][0]["verdict"] == "no effect"
         runs.append([json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()])
+        (tmp_path / "out.jsonl").unlink()
     assert [line["answers"] == line["base_answers"] for line in runs[0]] == [True] * 6
     assert [line["answers"] for line in runs[0]] != [line["answers"] for line in runs[1]]
     assert runs[0][0]["prompt"].count("<|im_start|>user") == 3

@@ -166,7 +166,7 @@ def test_a_path_that_leaves_the_folder_is_refused(source, tmp_path, way):
     data = source.with_name("model.onnx.data")
     outside = shutil.copy(data, tmp_path / "outside")
     if "link" in way:
-        link = data if way == "link" else source.with_name("notes.txt")
+        link = data if way == "link" else source.with_name("vocab.txt")
         link.unlink(missing_ok=True)
         link.symlink_to(outside)
     else:
@@ -184,10 +184,31 @@ def test_chunks_keep_their_names(zoo, tmp_path):
 
 
 def test_unrelated_neighbours_are_not_copied(zoo, tmp_path):
-    (tmp_path / "diary.txt").write_text("private")
+    for name in ("diary.txt", "config.json", "README.md"):
+        (tmp_path / name).write_text('{"api_key": "private"}')
     done = ngm_onnx.transform(shutil.copy(zoo.model("llama"), tmp_path / "lm.onnx"), **NGM)
     assert sorted(path.name for path in done.folder.iterdir()) == [".ngm_onnx", "lm.onnx"]
     assert_works(done.model)
+
+
+def test_own_files_in_a_model_folder_are_named_and_not_copied(source, tmp_path):
+    for name in ("credentials.json", "app.py", "LICENSE"):
+        source.with_name(name).write_text("{}")
+    done = ngm_onnx.transform(source, tmp_path / "out")
+    assert done.left_out == ["app.py", "credentials.json"]
+    assert {path.name for path in source.parent.iterdir() if not (done.folder / path.name).exists()} == {
+        *done.left_out
+    }
+
+
+def test_the_current_folder_and_the_recipe_are_not_replaced(source, tmp_path, monkeypatch):
+    recipe = ngm_onnx.transform(source, tmp_path / "out").folder / "r.toml"
+    recipe.write_text("[ngm]")
+    with pytest.raises(NgmError, match="holds the source"):
+        ngm_onnx.transform(source, tmp_path / "out", recipe=recipe, force=True)
+    monkeypatch.chdir(tmp_path / "out")
+    with pytest.raises(NgmError, match="current folder"):
+        ngm_onnx.transform(source, ".", force=True)
 
 
 def test_a_config_with_a_bom_and_crlf_gives_the_same_result(source, tmp_path):

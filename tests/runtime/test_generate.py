@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import transformers
+from tokenizers import Tokenizer, decoders, models
 
 import ngm_onnx
 from ngm_onnx import Generator, NgmError
@@ -73,6 +74,16 @@ def test_streaming_gives_the_text_and_never_half_a_character(llama):
     assert stream.finish() == "".join(pieces) == "naïve 世界 "
 
 
+def test_streaming_with_a_tokenizer_that_falls_back_to_bytes():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256, "▁": 257}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder, pieces = decoders.Sequence(steps), []
+    stream = TextStream(tokenizer, ["\n\n"], pieces.append)
+    assert any(stream.add(token) for token in [256, 257, *"猫咪睡觉".encode(), 256, *"\n😀\n\nb".encode()])
+    assert stream.finish() == "".join(pieces) == "a 猫咪睡觉 a\n😀"
+
+
 def test_stop_tokens_come_from_the_folder(zoo, tmp_path, llama):
     free = llama.generate(IDS, max_new_tokens=8, stop_ids=()).token_ids
     graph = zoo.copy("llama", "optimum", tmp_path / "model")
@@ -125,6 +136,7 @@ def test_sampling_shares(options, shares):
         ("a", {"top_k": 0}),
         ("a", {"top_p": 1.5}),
         ("a", {"seed": -1}),
+        ("a", {"stop_texts": "one text"}),
     ],
 )
 def test_bad_requests(llama, prompt, options):
