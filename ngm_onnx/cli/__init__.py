@@ -32,18 +32,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of in a damaged file, we refuse
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
-        with naming_extras():
-            reply = args.run(args)
-        print(json.dumps(reply.data, default=str) if args.json else as_text(reply.text), flush=True)
+        return _run(args)
     except BrokenPipeError:  # the reader has had enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (NgmError, OSError, MemoryError) as error:
-        print("error: " + as_text(" ".join(str(error).splitlines())), file=sys.stderr)
-        if args.json:
-            print(json.dumps({"error": str(error)}))
-        return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        with naming_extras():
+            reply = args.run(args)
+        print(json.dumps(reply.data, default=str) if args.json else as_text(reply.text), flush=True)
+    except BrokenPipeError:
+        raise
+    except (NgmError, OSError, MemoryError) as error:
+        print("error: " + as_text(" ".join(str(error).splitlines())), file=sys.stderr)
+        if args.json:
+            print(json.dumps({"error": str(error)}), flush=True)
+        return 1
     return 0 if reply.ok else 1
