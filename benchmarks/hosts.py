@@ -42,9 +42,7 @@ def main() -> None:
     )
     for side in sides.values():
         side(text[:64], 8)
-    print(
-        "| Tokens | Host's first token | Our speed-up | Host's later ones | Our speed-up | Drafting's |"
-    )
+    print("| Tokens | Host's first token | Our speed-up | Host's later ones | Our speed-up | Drafting's |")
     for length in args.lengths:
         rows: list[dict[str, Run]] = []
         for number in range(args.rounds):

@@ -19,7 +19,7 @@ class StepCosts:
         self.restart()
 
     def restart(self) -> None:
-        """Another context has another base. The prior keeps some doubt, or a slow spell could end all drafts."""
+        """A new context has a new base. The prior keeps some doubt, or a slow spell could end all drafts."""
         self.jump, self.slope = 0.75 * self.jump + 0.25 * _JUMP, 0.75 * self.slope + 0.25 * _SLOPE
         ties = np.array([[-self.jump, 1, 0], [-4 * self.slope, 0, 4]])
         self._prior = _TRUST_IN_PRIOR * ties.T @ ties
