@@ -1,6 +1,7 @@
 """Decoding speed against onnxruntime-genai and PyTorch hooks, all in one run. See docs/benchmarks.md."""
 
 import argparse
+import gc
 import json
 import os
 import time
@@ -15,10 +16,12 @@ from workloads import TARGETS, prompts
 
 import ngm_onnx
 from ngm_onnx.cli.shared import table
+from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.measure.timing import Ratio
 from ngm_onnx.progress import progress
+from ngm_onnx.runtime.chat import Chat
 
-GENAI_DRAFTING = [(2, 4), (3, 4), (3, 8), (4, 8)]
+GENAI_DRAFTING = [(3, 4), (3, 8), (4, 8)]
 """Its n-gram sizes and draft lengths."""
 
 
@@ -94,6 +97,44 @@ def with_hooks(source: str) -> Side:
     return run
 
 
+def our_sides(args: argparse.Namespace) -> dict[str, Side]:
+    runner, options = ngm_onnx.Runner(args.model), {"temperature": args.temperature, "seed": 0}
+    generator = ngm_onnx.Generator(runner)
+    sides: dict[str, Side] = {
+        "ours plain": partial(ours, generator, draft=False, **options),
+        "ours, context": partial(ours, generator, draft=True, **options),
+    }
+    if args.draft_corpus:
+        with_corpus = ngm_onnx.Generator(runner, draft_corpus=args.draft_corpus)
+        sides["ours, corpus"] = partial(ours, with_corpus, draft=True, **options)
+    return sides
+
+
+def genai_sides(folder: str | None) -> dict[str, Side]:
+    if folder is None:
+        return {}
+    base = on_every_core(folder)
+    return {
+        "GenAI plain": partial(with_genai, base),
+        "GenAI, its default threads": partial(with_genai, genai.Model(folder)),
+        **{
+            f"GenAI drafting {setting}": partial(with_genai, base, drafting=setting)
+            for setting in GENAI_DRAFTING
+        },
+    }
+
+
+def load_in_turn(loaders: list[Callable[[], dict[str, Side]]], number: int) -> dict[str, Side]:
+    """Where its weights land in memory moves a session's speed by several percent, so each prompt gets new
+    sessions, loaded in alternating order. Each side is run once to warm it."""
+    gc.collect()
+    loaded = {load: load() for load in loaders[:: -1 if number % 2 else 1]}
+    sides = {name: side for load in loaders for name, side in loaded[load].items()}
+    for side in sides.values():
+        side(list(range(10, 18)), 2)
+    return sides
+
+
 def loops(tokens: list[int]) -> bool:
     """Whether half of an answer's 8-grams repeat earlier ones of its own."""
     grams = [tuple(tokens[i : i + 8]) for i in range(len(tokens) - 7)]
@@ -142,24 +183,8 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="write every run here as JSON")
     args = parser.parse_args()
 
-    runner, options = ngm_onnx.Runner(args.model), {"temperature": args.temperature, "seed": 0}
-    generator = ngm_onnx.Generator(runner)
-    sides: dict[str, Side] = {
-        "ours plain": partial(ours, generator, draft=False, **options),
-        "ours, context": partial(ours, generator, draft=True, **options),
-    }
-    if args.draft_corpus:
-        with_corpus = ngm_onnx.Generator(runner, draft_corpus=args.draft_corpus)
-        sides["ours, corpus"] = partial(ours, with_corpus, draft=True, **options)
-    if args.genai:
-        sides["GenAI plain"] = partial(with_genai, base := on_every_core(args.genai))
-        sides["GenAI, its default threads"] = partial(with_genai, genai.Model(args.genai))
-        sides |= {f"GenAI drafting {d}": partial(with_genai, base, drafting=d) for d in GENAI_DRAFTING}
-    if args.hooks:
-        sides["PyTorch hooks"] = with_hooks(args.hooks)
-    for side in sides.values():
-        side(generator.chat.encode("Say hello twice."), 8)
-
+    hooks = {"PyTorch hooks": with_hooks(args.hooks)} if args.hooks else {}
+    encode = Chat(ModelFiles.find(args.model)).encode
     results: dict[str, list[dict[str, Run]]] = {}
     chosen = {
         n: texts for n, texts in prompts(args.data, not args.tuning).items() if n in (args.workloads or [n])
@@ -168,19 +193,21 @@ def main() -> None:
     for name, text in progress(
         "prompts", [(n, t) for n, texts in chosen.items() for t in texts[: args.prompts]]
     ):
-        ids = generator.chat.encode(text)
+        loaders = [partial(our_sides, args), partial(genai_sides, args.genai)]
+        ids, sides = encode(text), load_in_turn(loaders, sum(map(len, results.values()))) | hooks
         row = {side: sides[side](ids, args.max_new_tokens) for side in rng.permutation(list(sides)).tolist()}
         results.setdefault(name, []).append({side: row[side] for side in sides})
+        sides.clear()
         if args.log:
             args.log.write_text(json.dumps(results))
-    for over in sides.keys() & {"ours plain", "GenAI plain", "GenAI, its default threads", "PyTorch hooks"}:
+    for over in row.keys() & {"ours plain", "GenAI plain", "GenAI, its default threads", "PyTorch hooks"}:
         print(report(results, over), end="\n\n")
     rows = [row for rows in results.values() for row in rows]
     print(
         table(
             [
                 ("side", "ms a token", "first token, ms", "same tokens as ours plain"),
-                *(summary(rows, s) for s in sides),
+                *(summary(rows, s) for s in rows[0]),
             ]
         )
     )

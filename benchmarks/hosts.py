@@ -8,19 +8,26 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from generation import Run, Side, on_every_core, ours, timed_generate, with_genai
+from generation import Run, Side, load_in_turn, on_every_core, ours, timed_generate, with_genai
 
 import ngm_onnx
 from ngm_onnx.cli.shared import integers
+from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.measure.timing import Ratio
+from ngm_onnx.runtime.chat import Chat
 
 
-def host_of(model: Path) -> Side:
+def host_of(model: Path) -> dict[str, Side]:
     if (model / "genai_config.json").exists():
-        return partial(with_genai, on_every_core(str(model)))
+        return {"host": partial(with_genai, on_every_core(str(model)))}
     from optimum.onnxruntime import ORTModelForCausalLM
 
-    return partial(timed_generate, ORTModelForCausalLM.from_pretrained(model))
+    return {"host": partial(timed_generate, ORTModelForCausalLM.from_pretrained(model))}
+
+
+def our_loop(model: Path) -> dict[str, Side]:
+    generator = ngm_onnx.Generator(model)
+    return {"plain": partial(ours, generator, draft=False), "default": partial(ours, generator)}
 
 
 def main() -> None:
@@ -31,23 +38,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--new-tokens", type=int, default=48)
     args = parser.parse_args()
-    generator = ngm_onnx.Generator(args.model)
-    sides = {
-        "host": host_of(args.model),
-        "plain": partial(ours, generator, draft=False),
-        "default": partial(ours, generator),
-    }
-    text = generator.chat.encode(
-        (args.data / "wikitext2-test.txt").read_text(encoding="utf-8")[:400_000], raw=True
-    )
-    for side in sides.values():
-        side(text[:64], 8)
-    print("| Tokens | Host's first token | Our speed-up | Host's later ones | Our speed-up | Drafting's |")
-    for length in args.lengths:
-        rows: list[dict[str, Run]] = []
-        for number in range(args.rounds):
+    wikitext = (args.data / "wikitext2-test.txt").read_text(encoding="utf-8")[:400_000]
+    text = Chat(ModelFiles.find(args.model)).encode(wikitext, raw=True)
+    runs: dict[int, list[dict[str, Run]]] = {length: [] for length in args.lengths}
+    for number in range(args.rounds):
+        sides = load_in_turn([partial(host_of, args.model), partial(our_loop, args.model)], number)
+        for length, rows in runs.items():
             ids, order = text[number * 5000 :][:length], list(sides)[:: -1 if number % 2 else 1]
             rows.append({name: sides[name](ids, args.new_tokens) for name in order})
+        sides.clear()
+    print("| Tokens | Host's first token | Our speed-up | Host's later ones | Our speed-up | Drafting's |")
+    for length, rows in runs.items():
 
         def faster(side: str, over: str, what: str, rows: list[dict[str, Run]] = rows) -> str:
             ratio = Ratio.of([getattr(row[over], what) / getattr(row[side], what) for row in rows])

@@ -8,6 +8,8 @@ MAX_DRAFT = 16
 
 _JUMP, _SLOPE = 0.05, 0.08  # until steps have been timed
 _MEMORY = 0.97  # how much of the evidence on costs and gains is kept at each step
+_ALLOWANCE = 0.01  # of each step may be lost on trying drafts
+_CAUTION, _CREDIT = 1.0, 10.0
 _TRUST_IN_PRIOR = 0.5  # in steps
 
 
@@ -54,12 +56,14 @@ class Drafter:
     def start(self, ids: list[int]) -> None:
         self._context, self._tokens, self._cost = spell(ids), 3.0, 2.0
         self._guesses: list[Guess] = []
-        self._since_plain = 0
+        self._since_plain, self._saved = 0, 0.0
+        """Steps since one had no draft; and plain steps that drafts have lately saved or, if negative, lost."""
         self._costs.restart()
 
     def propose(self, most: int) -> list[int]:
         """The draft whose expected tokens exceed by most what its time would yield at the recent pace."""
-        pace, context, self._guesses = self._tokens / self._cost, self._context, []
+        context, self._guesses = self._context, []
+        pace = self._tokens / self._cost + _CAUTION * max(-self._saved, 0)  # time is dearer while drafts lose
         reached, gain, best_length = 1.0, -pace * self._costs.jump, 0
         # Costs are measured against plain steps, so the longer there was none, the more a draft must gain.
         best_gain = min(0.02 * self._since_plain, 0.3)
@@ -81,5 +85,6 @@ class Drafter:
         self._context += spell(tokens)
         self._since_plain = self._since_plain + 1 if drafted else 0
         self._costs.observe(drafted, seconds)
+        self._saved = min(self._saved + len(tokens) - self._costs.of(drafted) + _ALLOWANCE, _CREDIT)
         self._tokens = _MEMORY * self._tokens + len(tokens)
         self._cost = _MEMORY * self._cost + self._costs.of(drafted)

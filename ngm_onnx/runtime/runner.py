@@ -1,6 +1,7 @@
 """Run a decoder step by step. A step takes any number of tokens, and can be taken back."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import onnx_ir as ir
@@ -95,12 +96,13 @@ class Decoding:
         if total > self._mask.shape[1]:
             raise NgmError(f"{total} positions do not fit a capacity of {self._mask.shape[1]}")
         self._mask[:, past:total] = 1 if mask is None else mask
-        end = np.full(batch, new) if mask is None or keep is None else new - mask[:, ::-1].argmax(1)
-        positions = np.maximum(end[:, None] + np.arange(-(keep or new), 0), 0)
+        positions = _last_positions(batch, new, keep or new)
+        if mask is not None and keep is not None:
+            positions = np.maximum(positions - mask[:, ::-1].argmax(1)[:, None], 0)
         if not runner.layout.tensors:
             earlier = tokens[:, :0] if self._seen is None else self._seen[:, :past]
             tokens = self._seen = np.concatenate([earlier, tokens], axis=1)
-            positions += past
+            positions = positions + past
         feeds = runner.feeds(tokens, self._mask[:, :total]) | self.inputs
         if runner.selects_positions:
             feeds[head.POSITIONS] = positions[..., None]
@@ -160,6 +162,12 @@ class Decoding:
         if fixed:
             self._replays[shapes] = capture.Replay(runner.session, runner.device, width, results)
         return list(results.values())
+
+
+@lru_cache(maxsize=32)
+def _last_positions(batch: int, new: int, keep: int) -> np.ndarray:
+    """Kept, since a step empties the processor's caches, and each NumPy call after it takes 10 µs or more."""
+    return np.tile(np.arange(new - keep, new).clip(0), (batch, 1))
 
 
 def _padding_side(interface: Interface, layout: Layout) -> str | None:

@@ -1,5 +1,6 @@
 """Choose a token from logits."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,7 @@ class Sampling:
     def choose(self, logits: np.ndarray, rng: np.random.Generator) -> int:
         """Each sampled token takes one draw, so a seed gives the same text however the steps are cut."""
         best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
+        if not math.isfinite(logits[best]):
             raise NgmError("the model's logits are not finite")
         if self.temperature == 0:
             return best
