@@ -63,7 +63,7 @@ class Drafter:
     def propose(self, most: int) -> list[int]:
         """The draft whose expected tokens exceed by most what its time would yield at the recent pace."""
         context, self._guesses = self._context, []
-        pace = self._tokens / self._cost + _CAUTION * max(-self._saved, 0)  # time is dearer while drafts lose
+        pace = self._tokens / self._cost + _CAUTION * max(-self._saved, 0)  # dearer while drafts lose
         reached, gain, best_length = 1.0, -pace * self._costs.jump, 0
         # Costs are measured against plain steps, so the longer there was none, the more a draft must gain.
         best_gain = min(0.02 * self._since_plain, 0.3)
