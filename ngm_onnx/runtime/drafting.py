@@ -57,7 +57,7 @@ class Drafter:
         self._context, self._tokens, self._cost = spell(ids), 3.0, 2.0
         self._guesses: list[Guess] = []
         self._since_plain, self._saved = 0, 0.0
-        """Steps since one had no draft; and plain steps that drafts have lately saved or, if negative, lost."""
+        """Steps since one had no draft; and the plain steps that drafts have lately saved, or lost."""
         self._costs.restart()
 
     def propose(self, most: int) -> list[int]:

@@ -25,7 +25,8 @@ class Sampling:
             raise NgmError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
     def choose(self, logits: np.ndarray, rng: np.random.Generator) -> int:
-        """Each sampled token takes one draw, so a seed gives the same text however the steps are cut."""
+        """By a race of exponential clocks. Unlike a search in the running sum of the probabilities, its
+        winner survives last-bit changes in the logits, so a seed gives one text however the steps are cut."""
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise NgmError("the model's logits are not finite")
@@ -37,5 +38,4 @@ class Sampling:
             ranked = np.sort(weights)[::-1][: self.top_k]
             mass = ranked.cumsum()
             weights[weights < ranked[np.searchsorted(mass, self.top_p * mass[-1])]] = 0
-        cumulative = weights.cumsum()
-        return int(np.searchsorted(cumulative, rng.random() * cumulative[-1], side="right"))
+        return int((weights / rng.standard_exponential(len(weights))).argmax())

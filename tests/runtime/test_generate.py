@@ -107,6 +107,15 @@ def test_a_seed_repeats_a_sample(llama):
     assert first == again != other
 
 
+def test_rounding_in_the_logits_does_not_change_a_sample():
+    logits, noise = np.random.default_rng(0).normal(size=(2, 50_000)).astype("f")
+    first, second = (
+        [Sampling(1.0).choose(row, np.random.default_rng(seed)) for seed in range(100)]
+        for row in (logits, logits + 1e-4 * np.sort(noise))
+    )
+    assert first == second
+
+
 @pytest.mark.parametrize(
     ("options", "shares"),
     [
