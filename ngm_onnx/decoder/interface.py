@@ -11,7 +11,7 @@ from ngm_onnx.errors import NgmError
 
 ATTENTION_OPS = frozenset({"Attention", "GroupQueryAttention", "MultiHeadAttention", "SparseAttention"})
 
-_ATTENTION_BIAS = 10  # among the inputs of GroupQueryAttention
+SEQLENS_K, TOTAL_LENGTH, _ATTENTION_BIAS, QUERY_SEQLENS = 5, 6, 10, 16  # inputs of GroupQueryAttention
 _USUAL_INPUTS = frozenset({"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"})
 _ADDS = flow.COPIES | {"Add"}
 _STATE_PREFIX = re.compile(r"^(past_key_values|present_key_values|past|present)")

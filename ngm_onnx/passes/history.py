@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder import flow
+from ngm_onnx.decoder.interface import QUERY_SEQLENS, SEQLENS_K, TOTAL_LENGTH
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history_layers import HistoryLayers, Slot
 from ngm_onnx.subgraphs import history, packing
 
 _INT64 = ir.DataType.INT64
-_SEQLENS_K, _TOTAL_LENGTH, _QUERY_SEQLENS = 5, 6, 16  # among the inputs of GroupQueryAttention
 _HUGE = 2**30
 
 
@@ -33,7 +33,7 @@ class History:
         like = layers.layers[0][0].like
         writer = self._interface.writer(like, build.graph)
         if writer is not None and writer.op_type == "GroupQueryAttention" and like.past:
-            if flow.optional_operand(writer, _QUERY_SEQLENS):
+            if flow.optional_operand(writer, QUERY_SEQLENS):
                 raise NgmError("GroupQueryAttention with padded chunks (query_seqlens) is not supported")
             self._attention = writer
         has_past = like.past in flow.upstream(self._interface.output_in(build.graph, like.present))
@@ -90,7 +90,7 @@ class History:
     @cached_property
     def _place(self) -> tuple[ir.Value, ir.Value, ir.Value]:
         assert self._attention is not None
-        last = flow.origin(flow.operand(self._attention, _SEQLENS_K))
+        last = flow.origin(flow.operand(self._attention, SEQLENS_K))
         return self._build.call(
             history.place_by_length, self._ones(), self._build.cast(last, last.dtype, _INT64)
         )
@@ -137,7 +137,7 @@ class History:
         if self._attention is not None:
             # No standard operator both extends a growing cache and writes a shared buffer in place.
             # The model's own attention operator does; its attention output goes unread.
-            last, total = self._attention.inputs[_SEQLENS_K : _TOTAL_LENGTH + 1]
+            last, total = self._attention.inputs[SEQLENS_K : TOTAL_LENGTH + 1]
             attributes = {"num_heads": layer[0].heads, "kv_num_heads": layer[0].heads, "local_window_size": 1}
             inputs = [rows[0], *rows, *pasts, self._last_row or last, total]
             node = ir.node("GroupQueryAttention", inputs, attributes, domain="com.microsoft", num_outputs=3)

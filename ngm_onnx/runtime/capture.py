@@ -12,14 +12,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ngm_onnx.decoder.interface import Interface
+from ngm_onnx.decoder.interface import TOTAL_LENGTH, Interface
 from ngm_onnx.runtime.cache import Layout
 
 MAX_TOKENS = 17
 """The longest step that is captured: a token and a draft of 16."""
 
 _UNCAPTURED = -1
-_TOTAL_LENGTH = 6  # among the inputs of GroupQueryAttention
 _graph_ids = count(1)
 
 
@@ -38,7 +37,7 @@ def can_capture(interface: Interface, layout: Layout) -> bool:
 def _only_bounds_attention(size: ir.Value) -> bool:
     """GroupQueryAttention takes positions from the mask's sum, and its width only as an upper limit."""
     return not size.is_graph_output() and all(
-        slot == _TOTAL_LENGTH
+        slot == TOTAL_LENGTH
         if node.op_type == "GroupQueryAttention"
         else all(map(_only_bounds_attention, node.outputs))
         for node, slot in size.uses()
