@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from ngm_onnx.corpus.build import build_index as build_index
     from ngm_onnx.corpus.build import build_index_from_ids as build_index_from_ids
     from ngm_onnx.corpus.index import Index as Index
-    from ngm_onnx.corpus.texts import read_documents as read_documents
     from ngm_onnx.decoder.export import export as export
     from ngm_onnx.decoder.summary import inspect as inspect
     from ngm_onnx.measure.alignment import alignment as alignment
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from ngm_onnx.runtime.generate import Generator as Generator
     from ngm_onnx.runtime.generate import generate as generate
     from ngm_onnx.runtime.runner import Runner as Runner
+    from ngm_onnx.text.documents import read_documents as read_documents
 
 _MODULE_OF: dict[str, str] = {
     "export": "decoder.export",
@@ -61,7 +61,7 @@ _MODULE_OF: dict[str, str] = {
     "Index": "corpus.index",
     "build_index": "corpus.build",
     "build_index_from_ids": "corpus.build",
-    "read_documents": "corpus.texts",
+    "read_documents": "text.documents",
 }
 
 __all__ = ["NgmError", *_MODULE_OF]

@@ -11,13 +11,14 @@ from pathlib import Path
 import numpy as np
 from pydivsufsort import divsufsort
 
-from ngm_onnx.corpus import layout, tokens
+from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.suffixes import Ids
-from ngm_onnx.corpus.texts import as_paths, read_documents
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath, check_output, new_folder
 from ngm_onnx.progress import progress
+from ngm_onnx.text import tokens
+from ngm_onnx.text.documents import as_paths, read_documents
 
 _CHUNK = 1 << 18
 

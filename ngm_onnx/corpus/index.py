@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.suffixes import Ids, Suffixes
-from ngm_onnx.corpus.tokens import Tokenizer, encode, find_tokenizer, fingerprint, load_tokenizer
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
+from ngm_onnx.text.tokens import Tokenizer, encode, find_tokenizer, fingerprint, load_tokenizer
 
 _FREQUENT = 4096  # rows; the followers of a match this frequent are worth keeping
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ngm_onnx.corpus.tokens import load_tokenizer
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
@@ -15,6 +14,7 @@ from ngm_onnx.measure.probe import Insides, Probe
 from ngm_onnx.measure.windows import Texts, sample_windows
 from ngm_onnx.passes.recipe import NgmSettings
 from ngm_onnx.progress import progress
+from ngm_onnx.text.tokens import load_tokenizer
 
 _WINDOW, _MAP_TOKENS = 256, 28
 

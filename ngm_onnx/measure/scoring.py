@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ngm_onnx.corpus.tokens import find_tokenizer, fingerprint
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import has_memory, remove_memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.runtime.runner import Runner
+from ngm_onnx.text.tokens import find_tokenizer, fingerprint
 
 MAX_LOGITS = 2**25
 """In one step: 128 MB."""

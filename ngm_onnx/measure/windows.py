@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ngm_onnx.corpus.texts import read_documents
-from ngm_onnx.corpus.tokens import Tokenizer, encode, load_tokenizer, tokenize_documents
 from ngm_onnx.decoder.config import context_length
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.progress import progress
+from ngm_onnx.text.documents import read_documents
+from ngm_onnx.text.tokens import Tokenizer, encode, load_tokenizer, tokenize_documents
 
 Texts = StrPath | Iterable[StrPath]
 

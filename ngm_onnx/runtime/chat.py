@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
-from ngm_onnx.corpus.tokens import Tokenizer, load_tokenizer
 from ngm_onnx.decoder.files import ModelFiles, dig
 from ngm_onnx.errors import NgmError, first_line
+from ngm_onnx.text.tokens import Tokenizer, load_tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages with a role and content."""

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ngm_onnx.corpus.tokens import load_tokenizer
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.export import SOURCE_KEY
 from ngm_onnx.decoder.files import ModelFiles
@@ -25,6 +24,7 @@ from ngm_onnx.progress import progress
 from ngm_onnx.runtime import providers
 from ngm_onnx.runtime.openvino import OpenVinoRunner, import_openvino
 from ngm_onnx.runtime.runner import Runner
+from ngm_onnx.text.tokens import load_tokenizer
 
 if TYPE_CHECKING:
     from ngm_onnx.measure.verify.pytorch import Reference

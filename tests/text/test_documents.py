@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ngm_onnx import NgmError, read_documents
-from ngm_onnx.corpus import texts
+from ngm_onnx.text import documents as texts
 
 LINES = '{"question": "Où est 東京?", "answer": "Жил\u2028шёл"}\n{"question": "b", "answer": 4}\n'
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ngm_onnx.corpus.texts import Document
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath, read_json
+from ngm_onnx.text.documents import Document
 
 Tokenizer: TypeAlias = Any
 """A `tokenizers.Tokenizer` or, from tokenizers 1.0 on, a `CompiledTokenizer`. Both encode and decode."""

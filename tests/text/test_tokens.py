@@ -5,8 +5,8 @@ import random
 import pytest
 
 from ngm_onnx import NgmError
-from ngm_onnx.corpus import tokens
-from ngm_onnx.corpus.texts import Document
+from ngm_onnx.text import tokens
+from ngm_onnx.text.documents import Document
 
 ALPHABET = "ab▁\n."
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}

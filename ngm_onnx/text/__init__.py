@@ -1,0 +1,1 @@
+"""Users' texts, and what turns them into ids: documents, tokenizers, chat templates."""
