@@ -40,7 +40,6 @@ Side = Callable[[list[int], int], Run]
 
 def ours(generator: ngm_onnx.Generator, ids: list[int], most: int, *, fresh: bool = True, **options) -> Run:
     if fresh:  # no help from the answers to earlier prompts
-        generator.forget()
     result = generator.generate(ids, max_new_tokens=most, **options)
     return Run(result.token_ids, result.prefill_seconds, result.decode_seconds)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _EXTRA_OF_MODULE = {
     "huggingface_hub": "index",
@@ -28,6 +29,14 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def install_command(extras: str) -> str:
+    """By name only where a wheel is installed: pip then keeps that, and just adds the extras' libraries."""
+    checkout = Path(__file__).parents[1]
+    if (checkout / "pyproject.toml").is_file():
+        return f'pip install ".[{extras}]" in {checkout}'
+    return f'pip install "ngm-onnx[{extras}]"'
+
+
 @contextmanager
 def naming_extras() -> Iterator[None]:
     """Turn the failed import of an optional dependency into the command that installs it."""
@@ -40,10 +49,9 @@ def naming_extras() -> Iterator[None]:
         if not isinstance(error, ModuleNotFoundError) or module not in _EXTRA_OF_MODULE:
             raise NgmError(
                 f"a library is missing or does not fit the others: {first_line(error)}; if you added extras "
-                'one by one, install them again in one command, such as pip install ".[cpu,eval,export]"'
+                f"one by one, install them again in one command, such as {install_command('cpu,eval,export')}"
             ) from error
         extra = _EXTRA_OF_MODULE[module]
         raise NgmError(
-            f"{module} is not installed; it comes with the '{extra}' extra: "
-            f'run pip install ".[{extra}]" in the ngm_onnx checkout'
+            f"{module} is not installed; it comes with the '{extra}' extra: run {install_command(extra)}"
         ) from error

@@ -9,9 +9,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 
 from ngm_onnx.cli.shared import as_text
 from ngm_onnx.errors import NgmError, naming_extras
+from ngm_onnx.progress import Remarks
 
 VERBS = ("export", "inspect", "transform", "verify", "generate", "eval", "tune", "bench", "index")
 
@@ -27,18 +29,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in VERBS:
         importlib.import_module(f"{__name__}.{name}").add(verbs)
     args = parser.parse_args(argv)
+    if sys.stderr is None:  # or the next file opened would get its number, and what libraries log
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of in a damaged file, we refuse
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
-        return _run(args)
+        with redirect_stderr(Remarks()):
+            return _run(args)
     except BrokenPipeError:  # the reader has had enough, as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
+    finally:
+        _drop_unwritten_text()
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -46,11 +49,32 @@ def _run(args: argparse.Namespace) -> int:
         with naming_extras():
             reply = args.run(args)
         print(json.dumps(reply.data, default=str) if args.json else as_text(reply.text), flush=True)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
     except BrokenPipeError:
         raise
     except (NgmError, OSError, MemoryError) as error:
         print("error: " + as_text(" ".join(str(error).splitlines())), file=sys.stderr)
         if args.json:
-            print(json.dumps({"error": str(error)}), flush=True)
+            _print_error_object(error)
         return 1
     return 0 if reply.ok else 1
+
+
+def _print_error_object(error: Exception) -> None:
+    try:
+        print(json.dumps({"error": str(error)}), flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError:  # stdout itself may be what failed, and stderr has said so
+        pass
+
+
+def _drop_unwritten_text() -> None:
+    """Python flushes again as it exits, and a failure then would change the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -3,7 +3,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_model, integers, table, verb
+from ngm_onnx.cli.shared import Reply, Verbs, add_force, add_model, given, integers, table, verb
+from ngm_onnx.folders import check_picture
 
 if TYPE_CHECKING:
     from ngm_onnx.measure.bench.compare import Benchmark
@@ -15,7 +16,8 @@ def add(verbs: Verbs) -> None:
     parser = verb(verbs, "bench", run, "time a model against its base", "bench model-ngm --plot latency.png")
     add_model(parser)
     parser.add_argument("--base", metavar="MODEL", help="default: the model with its memory taken out")
-    parser.add_argument("--plot", type=_picture, metavar="PNG", help="draw the latency figure")
+    parser.add_argument("--plot", metavar="PNG", help="draw the latency figure")
+    add_force(parser, "an existing picture")
     parser.add_argument("--lengths", type=integers, metavar="N,N", help="default: 256,1024,2048,4096")
     parser.add_argument("--batches", type=integers, metavar="N,N", help="default: 1,8")
     parser.add_argument("--phases", nargs="+", choices=("prefill", "decode"), help="default: both")
@@ -25,17 +27,12 @@ def add(verbs: Verbs) -> None:
     parser.add_argument("--all-logits", action="store_true", help="in a prefill, as most hosts compute them")
 
 
-def _picture(name: str) -> str:
-    if not name.lower().endswith((".png", ".svg", ".pdf")):
-        raise argparse.ArgumentTypeError("the name must end in .png, .svg or .pdf")
-    return name
-
-
 def run(args: argparse.Namespace) -> Reply:
     draw = args.plot and ngm_onnx.draw_latency  # a missing extra shows before the minutes of timing
-    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    found = ngm_onnx.bench(args.model, args.base, **options)
-    written = f"\nWrote {draw(found, args.plot)}" if draw else ""
+    if args.plot:
+        check_picture(args.plot, force=args.force)
+    found = ngm_onnx.bench(args.model, args.base, **given(args, *_OPTIONS))
+    written = f"\nWrote {draw(found, args.plot, force=args.force)}" if draw else ""
     return Reply(asdict(found), describe(found) + written)
 
 

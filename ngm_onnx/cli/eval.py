@@ -3,7 +3,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, given, table, verb
+from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, describe_left_out, given, table, verb
 
 if TYPE_CHECKING:
     from ngm_onnx.measure.tasks import TaskScore
@@ -12,7 +12,7 @@ _COMMON = ("base", "seed", "device")
 _FOR_TEXT = ("fields", "max_tokens", "window")
 _FOR_TASKS = (
     *("task_folder", "limit", "shots", "chat", "batch_size", "max_new_tokens"),
-    *("temperature", "top_k", "top_p", "run_code", "samples"),
+    *("temperature", "top_k", "top_p", "run_code", "samples", "force"),
 )
 
 
@@ -44,6 +44,7 @@ def add(verbs: Verbs) -> None:
     option("--top-p", type=float, metavar="P")
     option("--run-code", action="store_true", default=None, help="let a task run code that the model wrote")
     option("--samples", metavar="JSONL", help="write each prompt and its answers here")
+    option("--force", action="store_true", default=None, help="replace an existing file of samples")
     parser.set_defaults(misuse=parser.error)
 
 
@@ -59,6 +60,7 @@ def _text(args: argparse.Namespace) -> Reply:
     sampled = f", sampled from {found.text_tokens:,} (--max-tokens 0 takes all)"
     rows = [
         ("tokens", f"{found.tokens:,}" + sampled * (found.tokens < found.text_tokens)),
+        *describe_left_out(found.corpus_tokens),
         ("perplexity", f"{found.perplexity:.4f}"),
     ]
     if found.difference is None:
@@ -77,7 +79,11 @@ def _text(args: argparse.Namespace) -> Reply:
 def _tasks(args: argparse.Namespace) -> Reply:
     scores = ngm_onnx.evaluate_tasks(args.model, args.tasks, **given(args, *_COMMON, *_FOR_TASKS))
     header = ("task", "metric", "items", "score", "base", "change, 95% interval", "verdict")
-    return Reply({"scores": list(map(asdict, scores))}, table([header, *map(_row, scores)]))
+    left_out = {score.task: score.corpus_items for score in scores if score.corpus_items}
+    notes = [f"{task}: left out {count:,} items that are in the corpus" for task, count in left_out.items()]
+    return Reply(
+        {"scores": list(map(asdict, scores))}, "\n".join([table([header, *map(_row, scores)]), *notes])
+    )
 
 
 def _row(s: "TaskScore") -> tuple[object, ...]:

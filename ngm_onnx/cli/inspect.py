@@ -1,10 +1,22 @@
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, describe_memory, given, table, verb
+from ngm_onnx.cli.shared import (
+    Reply,
+    Verbs,
+    add_force,
+    add_model,
+    add_texts,
+    describe_memory,
+    given,
+    table,
+    verb,
+)
+from ngm_onnx.folders import check_picture
 
 if TYPE_CHECKING:
     from ngm_onnx.measure.alignment import Alignment
@@ -15,6 +27,7 @@ def add(verbs: Verbs) -> None:
     add_model(parser)
     add_texts(parser)
     parser.add_argument("--plot", metavar="PNG", help="draw how the stream meets the text's n-gram vectors")
+    add_force(parser, "an existing picture")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="of the text; default: 2000")
     parser.set_defaults(misuse=parser.error)
 
@@ -22,6 +35,8 @@ def add(verbs: Verbs) -> None:
 def run(args: argparse.Namespace) -> Reply:
     if args.plot and not args.texts:
         args.misuse("--plot needs --text")
+    if args.plot:
+        check_picture(args.plot, force=args.force, sources=map(Path, args.texts))
     found = ngm_onnx.inspect(args.model)
     unrecorded = "present, but its metadata was dropped" if found.has_memory else "none"
     rows = [
@@ -36,7 +51,7 @@ def run(args: argparse.Namespace) -> Reply:
     if not args.texts:
         return Reply(asdict(found), table(rows))
     seen = ngm_onnx.alignment(args.model, args.texts, **given(args, "fields", "max_tokens", "device"))
-    picture = ngm_onnx.draw_alignment(seen, args.plot) if args.plot else None
+    picture = ngm_onnx.draw_alignment(seen, args.plot, force=args.force) if args.plot else None
     lines = [table(rows), "", _layers(seen), *[f"Wrote {picture}"] * bool(picture)]
     return Reply(asdict(found) | {"alignment": asdict(seen), "plot": picture}, "\n".join(lines))
 

@@ -46,7 +46,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_output_folder(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", help=f"default: {default}")
-    parser.add_argument("--force", action="store_true", help="replace an output that this verb wrote")
+    add_force(parser, "the files that this verb wrote there")
+
+
+def add_force(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--force", action="store_true", help=f"replace {what}")
 
 
 def add_fields(parser: argparse.ArgumentParser) -> None:
@@ -100,6 +104,11 @@ def table(rows: Iterable[Sequence[object]], indent: int = 0) -> str:
 def command(*words: object) -> str:
     """A command to suggest, quoted so that it is safe to paste."""
     return "python -m ngm_onnx " + shlex.join(map(str, words))
+
+
+def describe_left_out(corpus_tokens: int) -> list[tuple[str, str]]:
+    """A row for a table, if there is anything to say."""
+    return [("left out", f"{corpus_tokens:,} tokens that are in the corpus")] if corpus_tokens else []
 
 
 def describe_ngm(ngm: dict[str, Any]) -> str:

@@ -38,6 +38,9 @@ def run(args: argparse.Namespace) -> Reply:
     names = ("layers", "ngrams", "scale", "gate", "recipe", "corpus", "ngm", "force")
     done = ngm_onnx.transform(args.model, args.output, **{name: getattr(args, name) for name in names})
     rows = [*describe_memory(done.memory), ("nodes", f"{done.nodes_added} added")]
+    if done.corpus_switched_off:
+        rows.append(("corpus", "left out, text and all: the recipe switches it off"))
+    rows.append(("copied", ", ".join(done.copied) or "nothing"))
     if done.left_out:
         rows.append(("not copied", textwrap.shorten(", ".join(done.left_out), 90)))
     steps = [

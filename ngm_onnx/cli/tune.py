@@ -1,9 +1,20 @@
 import argparse
-import sys
 from dataclasses import asdict
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, command, describe_ngm, given, table, verb
+from ngm_onnx.cli.shared import (
+    Reply,
+    Verbs,
+    add_force,
+    add_model,
+    add_texts,
+    command,
+    describe_left_out,
+    describe_ngm,
+    given,
+    table,
+    verb,
+)
 
 
 def add(verbs: Verbs) -> None:
@@ -13,6 +24,7 @@ def add(verbs: Verbs) -> None:
     add_model(parser)
     add_texts(parser, required=True)
     parser.add_argument("-o", "--output", required=True, metavar="TOML", help="the recipe to write")
+    add_force(parser, "an existing recipe")
     parser.add_argument("--corpus", metavar="INDEX", help="also fit the weights of this index")
     parser.add_argument("--no-ngm", dest="ngm", action="store_false", help="fit only the corpus's weights")
     parser.add_argument("--budget", type=int, metavar="N", help="tokens to run in all; default: 140000")
@@ -20,11 +32,10 @@ def add(verbs: Verbs) -> None:
 
 
 def run(args: argparse.Namespace) -> Reply:
-    options = given(args, "corpus", "ngm", "fields", "budget", "seed", "device")
+    options = given(args, "corpus", "ngm", "fields", "budget", "seed", "force", "device")
     done = ngm_onnx.tune(args.model, args.texts, args.output, **options)
-    if done.warning:
-        print(f"warning: {done.warning}", file=sys.stderr)
     rows = [("tokens", f"{done.search_tokens:,} to choose on, {done.held_out_tokens:,} held out")]
+    rows += describe_left_out(done.corpus_tokens)
     for name, trial in (("best NGM", done.ngm), ("corpus", done.corpus)):
         if trial:
             change = (

@@ -26,9 +26,9 @@ class Embedding:
         first, *rest = self.nodes
         if first.op_type == "EmbedLayerNormalization":
             return [ir.node("Gather", [self.table, ids])]
-        copies = [_copy(first, [first.inputs[0], ids, *first.inputs[2:]])]
+        copies = [flow.copy(first, [first.inputs[0], ids, *first.inputs[2:]])]
         for node in rest:
-            copies.append(_copy(node, [copies[-1].outputs[0], *node.inputs[1:]]))
+            copies.append(flow.copy(node, [copies[-1].outputs[0], *node.inputs[1:]]))
         return copies
 
     def __str__(self) -> str:
@@ -91,7 +91,3 @@ def _known(width: int | None) -> int:
     if not width:
         raise NgmError("the graph does not state the width of the embedding")
     return width
-
-
-def _copy(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Node:
-    return ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()))

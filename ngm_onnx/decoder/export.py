@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import re
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import onnx_ir as ir
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError, first_line, naming_extras
 from ngm_onnx.folders import StrPath, new_folder
+from ngm_onnx.progress import Remarks
 
 SOURCE_KEY = "ngm_onnx.source"
 """In an export's metadata: the Hub id that `verify` takes as its reference."""
@@ -43,7 +43,7 @@ def export(
         raise NgmError(f"{source} is neither a Hub id nor a folder with a config.json")
     folder = Path(output or default_folder(source, dtype))
     with new_folder(folder, "export", force=force, sources=[Path(source)] * local) as staged:
-        print(f"Exporting {source} with Optimum ...", file=sys.stderr)
+        print(f"Exporting {source} with Optimum ...", file=Remarks())
         _run_optimum(str(source), staged, dtype)
         graph = staged / "model.onnx"
         model = ir.load(graph)
@@ -71,7 +71,7 @@ def exported(source: StrPath) -> Iterator[Path]:
 
 
 def _run_optimum(source: str, folder: Path, dtype: str) -> None:
-    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), naming_extras():
+    with warnings.catch_warnings(), contextlib.redirect_stdout(Remarks()), naming_extras():
         warnings.simplefilter("ignore")  # the tracer warns of each Python value that it records
         logging.disable(logging.WARNING)
         try:

@@ -1,6 +1,6 @@
 """Small questions about dataflow."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -38,6 +38,23 @@ def upstream(value: ir.Value, within: Collection[ir.Value] | None = None) -> set
             reached |= new
             pending += new
     return reached
+
+
+def behind(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lambda _: False) -> set[ir.Value]:
+    """The values and all that they need, if only for a shape. It looks no further than one to `stop` at."""
+    pending = list(values)
+    reached = set(pending)
+    while pending:
+        if not stop(value := pending.pop()) and (producer := value.producer()):
+            new = set(filter(None, producer.inputs)) - reached
+            reached |= new
+            pending += new
+    return reached
+
+
+def copy(node: ir.Node, inputs: Iterable[ir.Value | None]) -> ir.Node:
+    """The same operator on other inputs."""
+    return ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs))
 
 
 def operators(values: Iterable[ir.Value]) -> set[str]:

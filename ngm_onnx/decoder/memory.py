@@ -8,15 +8,13 @@ import onnx_ir as ir
 
 from ngm_onnx.errors import NgmError
 
-FORMAT = 1
+FORMAT = 2
 METADATA_KEY = "ngm_onnx"
 
 PREFIX = "ngm_onnx/"
 """Starts the name of each node and inner value that we add."""
 HOOK = PREFIX + "hook/"
 """Starts the name of each node whose output stands in for its first input, a value of the base model."""
-CORPUS_CONTEXT = PREFIX + "corpus_context"
-"""Starts the name of the [batch, position, token] value that the corpus lookup starts from."""
 
 
 @dataclass

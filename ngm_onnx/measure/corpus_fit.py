@@ -70,14 +70,6 @@ def fit(windows: Sequence[Observations]) -> CorpusWeights:
     return CorpusWeights(*minimize(objective, defaults, jac=True, method="L-BFGS-B").x.round(2))
 
 
-def overlap(windows: Sequence[Observations]) -> float:
-    """The share of the tokens that end a stretch of 17 which the corpus holds too."""
-    copied = [
-        ((seen.lengths == MAX_LENGTH) & np.isfinite(seen.log_corpus))[MAX_LENGTH - 1 :] for seen in windows
-    ]
-    return sum(map(np.count_nonzero, copied)) / max(sum(map(len, copied)), 1)
-
-
 def _losses_and_slopes(seen: Observations, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A slope is by the log-odds: λ, less the corpus's part in the token's probability."""
     odds = np.where(seen.lengths > 0, seen.features @ weights, -np.inf)

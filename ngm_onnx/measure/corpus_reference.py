@@ -11,11 +11,11 @@ import numpy as np
 
 from ngm_onnx.corpus.tables import MAX_LENGTH, SEPARATOR
 from ngm_onnx.decoder.files import ModelFiles
-from ngm_onnx.decoder.memory import PREFIX, Memory
+from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure.corpus_fit import features, log_softmax
-from ngm_onnx.passes.corpus import TOKENS_TABLE
+from ngm_onnx.passes.corpus import stored_tokens
 
 
 def mix(model: StrPath, ids: np.ndarray, base_logits: np.ndarray) -> np.ndarray:
@@ -38,9 +38,9 @@ def mix(model: StrPath, ids: np.ndarray, base_logits: np.ndarray) -> np.ndarray:
         followers = tokens[taken + 1]
         odds = features(length, len(ends), followers, log_p[t]) @ weights
         found, counts = np.unique(followers, return_counts=True)
-        log_p[t, found] = np.logaddexp(log_p[t, found], odds + np.log(counts / len(followers)))
-        log_p[t] -= np.logaddexp(0, odds)
-    return log_p
+        ruled_out_by = np.minimum(log_p[t, found] + 100, 0)
+        log_p[t, found] = np.logaddexp(log_p[t, found], odds + np.log(counts / len(followers)) + ruled_out_by)
+    return log_softmax(log_p)
 
 
 def sample_ids(model: StrPath, length: int) -> np.ndarray:
@@ -76,7 +76,7 @@ def _stored(model: StrPath) -> tuple[np.ndarray, dict[str, Any]]:
 @lru_cache(maxsize=1)
 def _read(graph: Path, _modified: int) -> tuple[np.ndarray, dict[str, Any]]:
     model = ModelFiles.find(graph).load()
-    memory, table = Memory.of(model), model.graph.initializers.get(PREFIX + TOKENS_TABLE)
-    if memory is None or memory.corpus is None or table is None or table.const_value is None:
+    memory, tokens = Memory.of(model), stored_tokens(model)
+    if memory is None or memory.corpus is None or tokens is None:
         raise NgmError(f"the graph of {graph} holds no corpus")
-    return table.const_value.numpy(), memory.corpus
+    return tokens, memory.corpus

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ngm_onnx.folders import StrPath
+from ngm_onnx.measure.corpora import corpora_in
 from ngm_onnx.measure.scoring import Pair, Scorer, Scores, perplexity_of
 from ngm_onnx.measure.statistics import NEGLIGIBLE, Difference, over_tokens
 from ngm_onnx.measure.windows import Texts, sample_windows, scored_tokens
@@ -20,6 +21,8 @@ class Evaluation:
     tokens: int
     text_tokens: int
     """More than `tokens` if the text was sampled."""
+    corpus_tokens: int
+    """Of the text, but left out of all figures, because the model's corpus or the base's holds them."""
     perplexity: float
     base_perplexity: float | None = None
     difference: Difference | None = None
@@ -44,10 +47,15 @@ def evaluate(
 
     A text of over `max_tokens` tokens is sampled, in windows from all over it; 0 takes all of it.
     """
-    sample = sample_windows(model, texts, fields, window=window, max_tokens=max_tokens, seed=seed)
     pair = Pair.of(model, base, device)
+    with corpora_in(model, base) as corpora:
+        sample = sample_windows(
+            model, texts, fields, window=window, max_tokens=max_tokens, seed=seed, corpora=corpora
+        )
     scores = score_windows(pair.model(), sample.windows, "model")
-    alone = Evaluation(len(scores.losses), sample.text_tokens, perplexity_of(scores.losses))
+    alone = Evaluation(
+        len(scores.losses), sample.text_tokens, sample.corpus_tokens, perplexity_of(scores.losses)
+    )
     if pair.base is None:
         return alone
     base_scores = score_windows(pair.base(), sample.windows, "base")

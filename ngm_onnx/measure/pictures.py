@@ -7,23 +7,21 @@ import numpy as np
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from ngm_onnx.errors import NgmError
-from ngm_onnx.folders import StrPath, new_file
+from ngm_onnx.folders import StrPath, check_picture, new_file
 from ngm_onnx.measure.alignment import Alignment
 
 
-def draw_alignment(found: Alignment, output: StrPath) -> Path:
+def draw_alignment(found: Alignment, output: StrPath, *, force: bool = False) -> Path:
     """Write a .png, .svg or .pdf: three curves over the layers, and the cross-position maps."""
-    if (path := Path(output)).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise NgmError(f"the picture's name must end in .png, .svg or .pdf, and {output} does not")
+    check_picture(output, force=force)
     figure = Figure(figsize=(12, 9), dpi=90, layout="constrained")
     rows = figure.add_gridspec(2, height_ratios=(3, 4))
     _curves(figure.add_subfigure(rows[0]), found)
     _maps(figure.add_subfigure(rows[1]), found)
-    with new_file(path) as staged, warnings.catch_warnings():
+    with new_file(output, force=force) as staged, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(staged)
-    return path
+    return Path(output)
 
 
 def _curves(figure: SubFigure, found: Alignment) -> None:

@@ -2,26 +2,30 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
+from itertools import islice
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
+from ngm_onnx.corpus.overlap import Overlap
 from ngm_onnx.errors import NgmError, first_line
-from ngm_onnx.folders import StrPath, new_file
+from ngm_onnx.folders import StrPath, check_file, new_file
+from ngm_onnx.measure.corpora import corpora_in
 from ngm_onnx.measure.harness import OnnxLM
 from ngm_onnx.measure.scoring import Pair
 from ngm_onnx.measure.statistics import Difference, over_items
+from ngm_onnx.progress import Remarks
 from ngm_onnx.runtime.sampling import Sampling
 
 _RUN_CODE = "runs the code that the model writes; allow that with --run-code, in a sandbox"
+_SHORTEST_TELLING_TEXT = 40  # characters; a label or a short answer is in any corpus
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class TaskScore:
     difference: Difference | None = None
     """None with no base, and for a metric that is no mean over the items, such as corpus BLEU."""
     verdict: str | None = None
+    corpus_items: int = 0
+    """How many more were left out, because the model's corpus or the base's holds them."""
 
 
 def evaluate_tasks(
@@ -54,6 +60,7 @@ def evaluate_tasks(
     seed: int = 0,
     run_code: bool = False,
     samples: StrPath | None = None,
+    force: bool = False,
     device: str = "cpu",
 ) -> list[TaskScore]:
     """Run tasks, given by name, YAML file or config. `base` is by default the model without its memory.
@@ -64,8 +71,7 @@ def evaluate_tasks(
     if min(batch_size, 1 if limit is None else limit) < 1 or min(shots or 0, seed) < 0:
         raise NgmError("the limit and the batch size must be 1 or more, and the shots and the seed 0 or more")
     Sampling(temperature or 0.0, top_k, 1.0 if top_p is None else top_p)  # refuse before the long work
-    if samples is not None and Path(samples).exists():
-        raise NgmError(f"{samples} exists; remove it, or choose another file for the samples")
+    check_file(samples, force=force, sources=[Path(task) for task in tasks if not isinstance(task, dict)])
     given = {"max_gen_toks": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     generation = {name: value for name, value in given.items() if value is not None}
     if temperature is not None:
@@ -73,6 +79,8 @@ def evaluate_tasks(
     pair, runs = Pair.of(model, base, device), []
     with _harness():
         loaded = _load(tasks, task_folder, shots, run_code)
+        with corpora_in(model, base) as corpora:
+            new = {name: _new_items(name, task, limit, corpora) for name, task in loaded["tasks"].items()}
         for load in filter(None, (pair.model, pair.base)):
             for task in loaded["tasks"].values():
                 task.set_fewshot_seed(seed)
@@ -80,7 +88,7 @@ def evaluate_tasks(
                 evaluate(
                     OnnxLM(load(), batch_size=batch_size, chat=chat, generation=generation, seed=seed),
                     loaded,
-                    limit=limit,
+                    samples={name: items.kept for name, items in new.items()},
                     bootstrap_iters=0,
                     apply_chat_template=chat,
                     fewshot_as_multiturn=chat,
@@ -88,16 +96,39 @@ def evaluate_tasks(
                 )
             )
     if samples is not None:
-        _write_samples(runs, Path(samples))
+        _write_samples(runs, samples, force)
     groups = {name: [t.task_name for t in group.get_all_tasks()] for name, group in loaded["groups"].items()}
     members = groups | {name: [name] for name in loaded["tasks"]}
-    return [score for name, leaves in members.items() for score in _scores(name, leaves, runs)]
+    return [
+        replace(score, corpus_items=sum(new[leaf].left_out for leaf in leaves))
+        for name, leaves in members.items()
+        for score in _scores(name, leaves, runs)
+    ]
+
+
+class _Items(NamedTuple):
+    kept: list[int]
+    left_out: int
+
+
+def _new_items(name: str, task: Any, limit: int | None, corpora: list[Overlap]) -> _Items:
+    """Of a task's first `limit` items, those with no long text or with one that no corpus holds."""
+
+    def is_new(item: dict[str, Any]) -> bool:
+        texts = [v for v in item.values() if isinstance(v, str) and len(v) >= _SHORTEST_TELLING_TEXT]
+        return not (texts and any(all(map(corpus.holds, texts)) for corpus in corpora))
+
+    items = list(islice(task.eval_docs, limit))
+    kept = [number for number, item in enumerate(items) if is_new(item)]
+    if len(kept) < min(2, len(items)):
+        raise NgmError(f"the items of the task {name} are in the corpus, so they cannot judge the model")
+    return _Items(kept, len(items) - len(kept))
 
 
 @contextmanager
 def _harness() -> Iterator[None]:
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(Remarks()):
             yield
     except NgmError:
         raise
@@ -150,8 +181,8 @@ def _scores(name: str, leaves: list[str], runs: list[dict[str, Any]]) -> Iterato
         yield score
 
 
-def _write_samples(runs: list[dict[str, Any]], path: Path) -> None:
-    with new_file(path) as staged, staged.open("w", encoding="utf-8") as file:
+def _write_samples(runs: list[dict[str, Any]], path: StrPath, force: bool) -> None:
+    with new_file(path, force=force) as staged, staged.open("w", encoding="utf-8") as file:
         for task in runs[0]["samples"]:
             by_item = [{sample["doc_id"]: sample for sample in run["samples"][task]} for run in runs]
             for item, sample in by_item[0].items():

@@ -1,16 +1,18 @@
 """`tune`: choose settings on one half of a text, and judge them on the other."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from ngm_onnx.corpus.index import Index
+from ngm_onnx.corpus.overlap import Overlap
+from ngm_onnx.corpus.retokenize import in_ids_of
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import remove_memory
 from ngm_onnx.errors import NgmError
-from ngm_onnx.folders import StrPath, new_file
+from ngm_onnx.folders import StrPath, check_file, new_file
 from ngm_onnx.measure import corpus_fit
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import Scorer, perplexity_of, score_logits
@@ -20,13 +22,13 @@ from ngm_onnx.measure.windows import Texts, halves, sample_windows, scored_token
 from ngm_onnx.passes.recipe import CorpusWeights, NgmSettings, Recipe
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.runner import Runner
+from ngm_onnx.text.documents import as_paths
 
 MIN_BUDGET = 2_000
 
 _WINDOW = 256
 _TEXT_SHARE = 0.2
 """Of the budget. Half of that text is held out and run twice, which leaves the rest for the search."""
-_MAX_OVERLAP = 0.2
 _NGM_OFF = NgmSettings(scale=0.0)
 _CORPUS_OFF = CorpusWeights(bias=-1000.0)
 
@@ -53,12 +55,13 @@ class Tuning:
     """Holds what was better on the held-out half. What was not is switched off."""
     search_tokens: int
     held_out_tokens: int
+    corpus_tokens: int
+    """Of the text, but not used, because the corpus holds them."""
     verdict: str = "no effect"
     """Of the recipe, which is never worse."""
     ngm: Trial | None = None
     corpus: Trial | None = None
     """Added to the recipe's NGM."""
-    warning: str | None = None
 
 
 def tune(
@@ -71,6 +74,7 @@ def tune(
     fields: Sequence[str] | None = None,
     budget: int = 140_000,
     seed: int = 0,
+    force: bool = False,
     device: str = "cpu",
 ) -> Tuning:
     """Find the recipe that predicts the texts best, and write it to `output`.
@@ -81,25 +85,28 @@ def tune(
         raise NgmError("there is nothing to tune: NGM is left out, and no corpus is given")
     if budget < MIN_BUDGET:
         raise NgmError(f"the budget must be at least {MIN_BUDGET:,} tokens")
-    if output is not None and Path(output).exists() and not _is_recipe(Path(output)):
-        raise NgmError(f"{output} exists and is no recipe; choose another with -o")
-    index = None if corpus is None else Index(corpus)
-    if index is not None:
-        index.check_tokenizer(ModelFiles.find(model).folder)
-    size = int(budget * (_TEXT_SHARE if ngm else 0.5))
-    sample = sample_windows(model, texts, fields, window=_WINDOW, max_tokens=size, seed=seed)
-    searched, held_out = halves(sample.windows, seed)
-    recipe = Recipe(_NGM_OFF if index is None else None)
-    done = Tuning(recipe, scored_tokens(searched), scored_tokens(held_out))
-    if ngm:
-        probe = Probe(model, NgmSettings(ngrams=SIZES), device)
-        done = _with_ngm(done, probe, searched, held_out, budget - size * (1 if index is None else 2))
-        probe.use(done.recipe.ngm)
-    if index is not None:
-        scorer = probe.scorer if ngm else Scorer(Runner(model, device, remove_memory))
-        done = _with_corpus(done, index, scorer, searched, held_out)
+    texts = as_paths(texts)
+    check_file(output, force=force, sources=texts)
+    with (
+        nullcontext() if corpus is None else in_ids_of(ModelFiles.find(model).folder, Index(corpus)) as index
+    ):
+        size = int(budget * (_TEXT_SHARE if ngm else 0.5))
+        corpora = [Overlap(index)] if index else []
+        sample = sample_windows(
+            model, texts, fields, window=_WINDOW, max_tokens=size, seed=seed, corpora=corpora
+        )
+        searched, held_out = halves(sample.windows, seed)
+        recipe = Recipe(_NGM_OFF if index is None else None)
+        done = Tuning(recipe, scored_tokens(searched), scored_tokens(held_out), sample.corpus_tokens)
+        if ngm:
+            probe = Probe(model, NgmSettings(ngrams=SIZES), device)
+            done = _with_ngm(done, probe, searched, held_out, budget - size * (1 if index is None else 2))
+            probe.use(done.recipe.ngm)
+        if index is not None:
+            scorer = probe.scorer if ngm else Scorer(Runner(model, device, remove_memory))
+            done = _with_corpus(done, index, scorer, searched, held_out)
     if output is not None:
-        with new_file(Path(output)) as staged:
+        with new_file(output, force=force) as staged:
             staged.write_text(done.recipe.to_toml(), encoding="utf-8")
     return done
 
@@ -127,17 +134,6 @@ def _with_corpus(
     weights = corpus_fit.fit(seen[: len(searched)])
     losses = [corpus_fit.losses(observations, weights) for observations in seen[len(searched) :]]
     trial = Trial.of(weights, np.concatenate(losses), np.concatenate(without[len(searched) :]))
-    if (overlap := corpus_fit.overlap(seen)) > _MAX_OVERLAP:
-        warning = f"{overlap:.0%} of the text is in the corpus, so the weights trust it too much for new text"
-        done = replace(done, warning=warning)
     if trial.verdict != "better":
         return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=_CORPUS_OFF))
     return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=weights), verdict="better")
-
-
-def _is_recipe(path: Path) -> bool:
-    try:
-        Recipe.read(path)
-    except NgmError:
-        return False
-    return True

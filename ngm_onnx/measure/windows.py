@@ -1,11 +1,12 @@
 """Cut texts into windows that a model can take, and draw a sample of them from all over."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ngm_onnx.corpus.overlap import Overlap
 from ngm_onnx.decoder.config import context_length
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError
@@ -17,6 +18,8 @@ from ngm_onnx.text.tokens import Tokenizer, encode, load_tokenizer, tokenize_doc
 Texts = StrPath | Iterable[StrPath]
 
 MIN_TOKENS_TO_SPLIT = 64
+MIN_NEW_TOKENS = 256
+"""Of a text that is mostly in a corpus, fewer are only the seams between its parts."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Sample:
     """Token ids, in the order of the text. The first of each window is only context."""
     text_tokens: int
     """How many tokens could be scored in the whole text."""
+    corpus_tokens: int
+    """How many more were left out, because a corpus holds them."""
 
 
 def scored_tokens(windows: Iterable[np.ndarray]) -> int:
@@ -32,7 +37,14 @@ def scored_tokens(windows: Iterable[np.ndarray]) -> int:
 
 
 def sample_windows(
-    model: StrPath, texts: Texts, fields: Sequence[str] | None, *, window: int, max_tokens: int, seed: int = 0
+    model: StrPath,
+    texts: Texts,
+    fields: Sequence[str] | None,
+    *,
+    window: int,
+    max_tokens: int,
+    seed: int = 0,
+    corpora: Sequence[Overlap] = (),
 ) -> Sample:
     """Random windows that score at most `max_tokens` tokens (0: all). No window spans two documents."""
     if window < 2 or max_tokens < 0 or max_tokens == 1 or seed < 0:
@@ -42,22 +54,36 @@ def sample_windows(
     stride = min(window - 1, (context_length(files) or window) - 1, max_tokens or window)
     lead, rng = _start_token(tokenizer), np.random.default_rng(seed)
     kept: list[tuple[float, int, np.ndarray]] = []  # a heap by lot, with each window's place in the text
-    held = total = 0
+    held = total = left_out = 0
     with progress("reading", unit="tokens") as bar:
         for document in tokenize_documents(read_documents(texts, fields), tokenizer):
-            ids = np.concatenate([lead, document])
-            for start in range(0, len(ids) - 1, stride):
-                piece = np.concatenate([lead, ids[start + len(lead) : start + stride + 1]])
+            parts = [document]
+            for corpus in corpora:
+                parts = [new for part in parts for new in corpus.new_parts(part)]
+            left_out += len(document) - sum(map(len, parts))
+            for piece in (piece for part in parts for piece in _cut(part, lead, stride)):
                 heapq.heappush(kept, (rng.random(), total, piece))
                 held, total = held + len(piece) - 1, total + len(piece) - 1
                 while max_tokens and held - (len(kept[0][2]) - 1) >= max_tokens:
                     held -= len(heapq.heappop(kept)[2]) - 1
             bar.update(len(document))
+    if total < min(MIN_NEW_TOKENS, left_out):
+        raise NgmError(
+            f"{left_out / (left_out + total):.0%} of the text is in the corpus ({left_out:,} tokens), and "
+            f"the {total:,} left are too few to judge by; give text that the corpus does not hold"
+        )
     if total < 2:
         raise NgmError(f"the text is empty or too short: it has {total} tokens to predict")
     if max_tokens and held > max_tokens:
         kept[0] = (*kept[0][:2], kept[0][2][: max_tokens - held])
-    return Sample([ids for _, _, ids in sorted(kept, key=lambda entry: entry[1])], total)
+    return Sample([ids for _, _, ids in sorted(kept, key=lambda entry: entry[1])], total, left_out)
+
+
+def _cut(document: np.ndarray, lead: np.ndarray, stride: int) -> Iterator[np.ndarray]:
+    """Windows that score each token once. Each starts with `lead` or else with the last token before it."""
+    ids = np.concatenate([lead, document])
+    for start in range(0, len(ids) - 1, stride):
+        yield np.concatenate([lead, ids[start + len(lead) : start + stride + 1]])
 
 
 def halves(windows: Sequence[np.ndarray], seed: int) -> tuple[list[np.ndarray], list[np.ndarray]]:

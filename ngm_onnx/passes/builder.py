@@ -1,16 +1,19 @@
 """Add nodes to a graph: single operators, or the body of an onnxscript function, at the graph's opset."""
 
+import re
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxscript
 
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.memory import PREFIX
 from ngm_onnx.errors import NgmError
+
+if TYPE_CHECKING:
+    import onnxscript
 
 MIN_OPSET = 13
 
@@ -18,6 +21,7 @@ Operand = Any
 """A value of the graph, None for an input left out, or a constant: a NumPy array, an int, a float, a list."""
 
 _AXES_BECAME_AN_INPUT = 18
+_NUMBERS = PREFIX + "numbers"
 
 
 class Builder:
@@ -28,7 +32,9 @@ class Builder:
         self.opset = model.opset_imports[""]
         if self.opset < MIN_OPSET:
             raise NgmError(f"the model has opset {self.opset}; export it again at {MIN_OPSET} or later")
-        self._numbers = model.meta.setdefault(PREFIX + "numbers", count())
+        if _NUMBERS not in model.meta:
+            model.meta[_NUMBERS] = count(_first_free_number(model))
+        self._numbers = model.meta[_NUMBERS]
 
     def name(self, label: str, prefix: str = PREFIX) -> str:
         return f"{prefix}{label}/{next(self._numbers)}"
@@ -65,7 +71,7 @@ class Builder:
     def cast(self, value: ir.Value, source: ir.DataType | None, target: ir.DataType) -> ir.Value:
         return value if source == target else self.op("Cast", value, to=target)
 
-    def call(self, script: onnxscript.OnnxFunction, *inputs: Operand) -> Any:
+    def call(self, script: "onnxscript.OnnxFunction", *inputs: Operand) -> Any:
         """Inline a script that has no attributes, branches or loops. Returns its one output, or a tuple.
 
         Its literals keep their own type (int64 or fp32), since CastLike is newer than some models.
@@ -109,3 +115,10 @@ class Builder:
             if attributes.pop(name).value != ir.serde.deserialize_attribute(newer).value:
                 raise NgmError(f"{node.op_type} has no attribute {name} at the model's opset {self.opset}")
         return ir.Node("", node.op_type, operands, list(attributes.values()), num_outputs=len(node.outputs))
+
+
+def _first_free_number(model: ir.Model) -> int:
+    """A model that was loaded with its memory has used some."""
+    names = (str(node.name) for node in model.graph.all_nodes())
+    numbers = (re.search(r"\d+$", name) for name in names if name.startswith(PREFIX))
+    return max((int(number[0]) + 1 for number in numbers if number), default=0)

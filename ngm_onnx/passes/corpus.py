@@ -9,15 +9,20 @@ import onnx_ir as ir
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.tables import BLOCK, MAX_CONTINUATIONS, MAX_LENGTH, SEPARATOR, Tables
 from ngm_onnx.decoder import flow
-from ngm_onnx.decoder.memory import CORPUS_CONTEXT, Memory
+from ngm_onnx.decoder.memory import PREFIX, Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.recipe import CorpusWeights
 from ngm_onnx.passes.splice import Splice, SplicePass
 from ngm_onnx.subgraphs import corpus
 
-TOKENS_TABLE = "corpus/tokens"
-
+_TOKENS_TABLE = "corpus/tokens"
 _NEVER = -1e30  # the log-odds of no match
+
+
+def stored_tokens(model: ir.Model) -> np.ndarray | None:
+    """`Tables.tokens` of the corpus in a transformed model, if it has one."""
+    table = model.graph.initializers.get(PREFIX + _TOKENS_TABLE)
+    return None if table is None or table.const_value is None else table.const_value.numpy()
 
 
 class CorpusPass(SplicePass):
@@ -29,14 +34,17 @@ class CorpusPass(SplicePass):
         return Tables.of(self.index)
 
     def splice(self, into: Splice) -> None:
+        if self.weights.is_off:
+            return
         context = into.call(corpus.context, *into.recent_ids(MAX_LENGTH))
-        context.name = into.name("", CORPUS_CONTEXT)
         vocabulary, tokens = flow.static_dim(into.decoder.interface.logits, -1), self._tables.tokens
         if vocabulary and (largest := tokens.max(where=tokens != SEPARATOR, initial=0)) >= vocabulary:
             raise NgmError(f"the corpus holds token {largest}, and the model has only {vocabulary} logits")
         into.replace_logits(partial(self._mix, into, context))
 
     def record(self, memory: Memory) -> None:
+        if self.weights.is_off:
+            return
         memory.corpus = {
             "tokens": self.index.num_tokens,
             "documents": self.index.num_documents,
@@ -47,12 +55,9 @@ class CorpusPass(SplicePass):
 
     def _mix(self, into: Splice, context: ir.Value, logits: ir.Value) -> ir.Value:
         interface = into.decoder.interface
-        if "logits_to_keep" in "".join(interface.inputs) or flow.static_dim(interface.logits, 1) == 1:
-            kept = into.op("Neg", into.op("Slice", into.op("Shape", logits), [1], [2]))
-            context = into.op("Slice", context, kept, [2**31 - 1], [1])
         rows = (
             into.table("corpus/positions", self._tables.positions),
-            into.table(TOKENS_TABLE, self._tables.tokens),
+            into.table(_TOKENS_TABLE, self._tables.tokens),
         )
         length, first, count = self._find(into, into.op("Cast", context, to=ir.DataType.INT32), rows)
         slots = np.arange(MAX_CONTINUATIONS)

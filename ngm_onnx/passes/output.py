@@ -3,41 +3,34 @@
 import errno
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx_ir as ir
 
-from ngm_onnx.decoder.config import stated_layer_counts, with_more_layers
-from ngm_onnx.decoder.files import MAX_GRAPH_BYTES, ModelFiles, graphs_in
+from ngm_onnx.decoder.belongings import companion_graphs, side_files
+from ngm_onnx.decoder.config import with_more_layers
+from ngm_onnx.decoder.files import MAX_GRAPH_BYTES, ModelFiles
 from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import new_folder
 from ngm_onnx.progress import progress
 
-_SIDE_FILE = re.compile(
-    r"((genai|generation|quantization|ort|(\w+_)?(pre)?processor)_)?config\.json|\w+_processor\.json"
-    r"|tokenizer[\w.-]*|vocab\.\w+|merges\.txt|(special_tokens_map|added_tokens)\.json|chat_template\.\w+"
-    r"|[\w.-]+\.(model|tiktoken)|(configuration|modeling|processing|tokenization)_\w+\.py"
-    r"|(licen[cs]e|notice|readme|use_policy)[\w.-]*",
-    re.IGNORECASE,
-)
 _CHUNK_BYTES = 2**20
 
 
 def write_folder(
     model: ir.Model, source: ModelFiles, output: Path, *, history_layers: int, force: bool, inputs: list[Path]
-) -> list[str]:
-    """Returns the names of the files left out. Other decoders are, as they would not fit the new configs."""
+) -> tuple[list[str], list[str]]:
+    """Returns the names of the files copied, and of those beside them that were left out."""
     configs = with_more_layers(source, history_layers) if history_layers else {}
-    copies = {*source.data_files(model), *_side_files(source)}
+    copies = {*source.data_files(model), *side_files(source)}
     if any(value.name == "inputs_embeds" for value in model.graph.inputs):
-        for path in set(graphs_in(source.graph.parent)) - {source.graph}:
-            copies.update(_companion_files(source, path))
+        copies |= companion_graphs(source)
     neighbours = {*source.folder.glob("[!.]*"), *source.graph.parent.glob("[!.]*")} - copies - {source.graph}
     left_out = sorted(path.name for path in neighbours if path.is_file())
+    copied = sorted(path.relative_to(source.folder).as_posix() for path in copies)
     for path in copies:
         source.check_link(path)
     copies -= {source.folder / name for name in configs}
@@ -61,29 +54,7 @@ def write_folder(
         graph.parent.mkdir(exist_ok=True)
         with well_formed():
             ir.save(model, graph, format="protobuf")
-    return left_out
-
-
-def _side_files(source: ModelFiles) -> list[Path]:
-    """Configs, tokenizer and licence, by their usual names: a user's own files must stay behind."""
-    config = source.config("config.json")
-    unrelated = (
-        [] if "model_type" in config or "config.json" in stated_layer_counts(source) else ["config.json"]
-    )
-    found = [
-        path
-        for path in source.folder.iterdir()
-        if path.is_file() and _SIDE_FILE.fullmatch(path.name) and path.name not in unrelated
-    ]
-    return found if any(path.suffix == ".json" for path in found) else []
-
-
-def _companion_files(source: ModelFiles, path: Path) -> list[Path]:
-    """A graph that feeds the decoder (a vision encoder, the token embedding) and its weights."""
-    files = ModelFiles(path, source.folder)
-    model = files.load()
-    is_decoder = any(value.name == "logits" for value in model.graph.outputs)
-    return [] if is_decoder else [path, *files.data_files(model)]
+    return copied, left_out
 
 
 def _bytes_on_disk(path: Path) -> int:

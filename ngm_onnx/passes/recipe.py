@@ -3,7 +3,7 @@
 import json
 import tomllib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ MAX_NGRAM = 64
 MAX_RECIPE_BYTES = 2**16
 GATES = ("relu", "signed", "none")
 _MAX_MAGNITUDE = 1e6
+_LARGEST_FEATURE = 21  # the log of the largest count
+_NO_SHARE = -20  # log-odds
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,16 @@ class CorpusWeights:
         for name, weight in asdict(self).items():
             object.__setattr__(self, name, _number(name, weight))
 
+    @property
+    def is_off(self) -> bool:
+        """Whether λ is next to nothing even where every feature speaks for the corpus."""
+        bias, *others = astuple(self)
+        return bias + _LARGEST_FEATURE * sum(max(weight, 0) for weight in others) < _NO_SHARE
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """`ngm` is None to leave NGM out. `corpus` counts only when an index is given."""
+    """`ngm` is None to leave NGM out. `corpus` takes an index, unless it is switched off."""
 
     ngm: NgmSettings | None = field(default_factory=NgmSettings)
     corpus: CorpusWeights | None = None

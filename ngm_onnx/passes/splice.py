@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import onnx_ir as ir
 
@@ -10,7 +10,7 @@ from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.finder import Body, Decoder, find_decoder
 from ngm_onnx.decoder.memory import HOOK, PREFIX, Memory
 from ngm_onnx.errors import NgmError
-from ngm_onnx.passes import trial
+from ngm_onnx.passes import positions, trial
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history import History
 from ngm_onnx.passes.history_layers import HistoryLayers
@@ -60,6 +60,7 @@ class Splice(Builder):
         for part in parts[1:]:
             h = self.op("Add", h, part)
         flat = self.cast(self.op("Reshape", h, [-1, 1, self.hidden_size]), output.dtype, _FP32)
+        flat.name = self.name("", positions.FLAT)
         added = self._apply(
             term, self._sample(flat, _FP32, trial.BATCH * trial.POSITIONS, 1, self.hidden_size)
         )
@@ -72,7 +73,7 @@ class Splice(Builder):
         """Output `change(logits)`, whose last node must take the logits as its first input."""
         old = self.graph.outputs[self._logits_index]
         logits = self.decoder.interface.logits
-        shape = trial.BATCH, flow.static_dim(logits, 1) or trial.POSITIONS, flow.static_dim(logits, -1)
+        shape = trial.BATCH, trial.POSITIONS, flow.static_dim(logits, -1)
         new = self._apply(change, self._sample(old, flow.dtype_of(logits) or _FP32, *shape))
         if new is old or (last := new.producer()) is None or last.inputs[:1] != (old,):
             raise NgmError("the last node must take the logits as its first input, as in logits + term")
@@ -80,6 +81,13 @@ class Splice(Builder):
         name, old.name = old.name, self.name("base_logits")
         new.name, new.type, new.shape = name, old.type, old.shape
         self.graph.outputs[self._logits_index] = new
+        if self.decoder.interface.gives_last_logits:
+            positions.cut_sources(self, new, old, self.decoder.interface.tokens, partial(self._last, old))
+
+    def _last(self, logits: ir.Value, value: ir.Value) -> ir.Value:
+        """As many of a value's last positions as there are logits."""
+        kept = self.op("Slice", self.op("Shape", logits), [1], [2])
+        return self.op("Slice", value, self.op("Neg", kept), [2**31 - 1], [1])
 
     @cached_property
     def _history(self) -> History:
@@ -88,6 +96,8 @@ class Splice(Builder):
     def _window(self, size: int) -> tuple[ir.Value, ir.Value]:
         if self._widest is None or self._widest[0] < size:
             self._widest = (size, *self._history.window(size))
+            for value in self._widest[1:]:
+                value.name = self.name("", positions.BY_POSITION)
         widest, tokens, seen = self._widest
         if widest > size:
             tokens, seen = (self.op("Slice", value, [0], [size], [2]) for value in (tokens, seen))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ngm_onnx.corpus.index import Index
+from ngm_onnx.corpus.retokenize import in_ids_of
 from ngm_onnx.decoder.config import stated_layer_counts
 from ngm_onnx.decoder.export import default_folder, exported, is_exportable
 from ngm_onnx.decoder.files import ModelFiles
@@ -20,7 +21,7 @@ from ngm_onnx.folders import StrPath, check_output
 from ngm_onnx.passes.corpus import CorpusPass
 from ngm_onnx.passes.ngm import NgmPass
 from ngm_onnx.passes.output import write_folder
-from ngm_onnx.passes.recipe import NgmSettings, Recipe
+from ngm_onnx.passes.recipe import CorpusWeights, NgmSettings, Recipe
 from ngm_onnx.passes.splice import SplicePass, Surgery
 
 
@@ -32,8 +33,11 @@ class Transformed:
     source: Path
     memory: Memory
     nodes_added: int
+    copied: list[str]
     left_out: list[str]
     """The files beside the source that were not copied."""
+    corpus_switched_off: bool
+    """Whether a corpus was given, and left out because the recipe gives it no share."""
 
 
 def transform(
@@ -64,49 +68,47 @@ def transform(
     overrides: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if overrides and not ngm:
         raise NgmError(f"{', '.join(overrides)} cannot be set while NGM is left out")
+    weights = recipe.corpus or CorpusWeights()
+    if recipe.corpus and corpus is None and not weights.is_off:
+        raise NgmError("the recipe has a [corpus] table; give its index with --corpus, or remove the table")
+    index = None if corpus is None else Index(corpus)
     steps: list[SplicePass] = []
-    if corpus is not None:  # first, so that NGM can share its wider window
-        steps.append(CorpusPass(Index(corpus), recipe.corpus))
-    elif recipe.corpus and not recipe.ngm:
-        raise NgmError("the recipe holds only corpus weights; give their index with --corpus")
     if ngm and (recipe.ngm or overrides):
         steps.append(NgmPass(replace(recipe.ngm or NgmSettings(), **overrides)))
-    if not (steps or passes):
+    if not (steps or passes or index):
         raise NgmError("there is nothing to add: NGM is left out, and no corpus is given")
 
     exportable = is_exportable(model)
     path = Path(os.path.abspath(default_folder(model) if exportable else model))  # noqa: PTH100
     folder = Path(output or path.with_name((path.stem if path.is_file() else path.name) + "-ngm"))
     check_output(folder, "model", force=force, sources=inputs)
-    with exported(model) if exportable else nullcontext(model) as source:
-        return _apply(ModelFiles.find(source), folder, steps, passes, force, inputs)
+    with ExitStack() as temporary:
+        files = ModelFiles.find(temporary.enter_context(exported(model)) if exportable else model)
+        if index and not weights.is_off:  # first, so that NGM can share its wider window
+            steps.insert(0, CorpusPass(temporary.enter_context(in_ids_of(files.folder, index)), weights))
+        loaded = files.load()
+        memory, nodes_added = _apply(loaded, files, steps, passes)
+        copied, left_out = write_folder(
+            loaded, files, folder, history_layers=memory.history_layers, force=force, inputs=inputs
+        )
+    graph = folder / files.graph.relative_to(files.folder)
+    switched_off = index is not None and weights.is_off
+    return Transformed(folder, graph, files.graph, memory, nodes_added, copied, left_out, switched_off)
 
 
 def _apply(
-    files: ModelFiles,
-    folder: Path,
-    steps: list[SplicePass],
-    passes: Sequence[SplicePass],
-    force: bool,
-    inputs: list[Path],
-) -> Transformed:
-    for step in steps:
-        if isinstance(step, CorpusPass):
-            step.index.check_tokenizer(files.folder)
-    loaded = files.load()
-    surgery = Surgery(find_decoder(loaded, stated_layer_counts(files)))
-    before = _count_operators(loaded)
+    model: ir.Model, files: ModelFiles, ours: list[SplicePass], theirs: Sequence[SplicePass]
+) -> tuple[Memory, int]:
+    """Returns the record of what was added, and the number of operators."""
+    surgery = Surgery(find_decoder(model, stated_layer_counts(files)))
+    before = _count_operators(model)
     with well_formed():
-        for step in steps:
-            step(loaded)
-    for step in passes:
-        step(loaded)
-    history_layers = surgery.memory.history_layers
-    left_out = write_folder(loaded, files, folder, history_layers=history_layers, force=force, inputs=inputs)
-    graph = folder / files.graph.relative_to(files.folder)
-    return Transformed(
-        folder, graph, files.graph, surgery.memory, _count_operators(loaded) - before, left_out
-    )
+        for step in ours:
+            step(model)
+    for step in theirs:  # an error in the caller's own code keeps its traceback
+        step(model)
+    surgery.memory.store(model)
+    return surgery.memory, _count_operators(model) - before
 
 
 def _count_operators(model: ir.Model) -> int:

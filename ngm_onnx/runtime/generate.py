@@ -35,10 +35,19 @@ class Generation:
 
 
 class Generator:
-    """A model that stays loaded for many prompts. It drafts from its earlier outputs too. Not thread-safe."""
+    """A model that stays loaded for many prompts. Not thread-safe.
+
+    With `remember`, it also drafts from its earlier outputs. That shows in the time that an answer takes,
+    so it is only for callers who may learn of each other's texts.
+    """
 
     def __init__(
-        self, model: StrPath | Runner, device: str = "cpu", draft_corpus: StrPath | None = None
+        self,
+        model: StrPath | Runner,
+        device: str = "cpu",
+        draft_corpus: StrPath | None = None,
+        *,
+        remember: bool = False,
     ) -> None:
         corpus = None if draft_corpus is None else Index(draft_corpus)
         self.runner = model if isinstance(model, Runner) else Runner(model, device)
@@ -48,9 +57,10 @@ class Generator:
         if corpus is not None:
             corpus.check_tokenizer(self.runner.files.folder)
         self._drafter = Drafter(Guesser(corpus))
+        self._remember = remember
 
     def forget(self) -> None:
-        """Drop the earlier outputs, as between users: drafting from them shows in the time taken."""
+        """Drop the earlier outputs, and what was learnt from them."""
         self._drafter.guesser.forget()
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
@@ -144,6 +154,8 @@ class Generator:
         """Each token is chosen from the model's logits as it would be anyway. While those are the drafted
         ones, the logits for the next are already there; so the result does not depend on the draft."""
         steps, drafter = 0, self._drafter
+        if not self._remember:
+            self.forget()
         drafter.start(row.ids)
         while not row.done:
             steps, known = steps + 1, len(row.ids)

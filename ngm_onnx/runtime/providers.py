@@ -12,7 +12,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ngm_onnx.decoder.files import external_tensors
-from ngm_onnx.errors import NgmError, first_line
+from ngm_onnx.errors import NgmError, first_line, install_command
+from ngm_onnx.progress import Remarks
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FATAL_ONLY = 4  # errors reach the user as exceptions; the log would say them twice
@@ -61,7 +62,7 @@ def _load_cuda() -> None:
     if _PROVIDERS["cuda"] not in ort.get_available_providers():
         raise NgmError(
             "this onnxruntime has no CUDA provider: run pip uninstall onnxruntime, "
-            'then pip install ".[gpu]" in the ngm_onnx checkout'
+            f"then {install_command('gpu')}"
         )
     name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     try:
@@ -70,7 +71,7 @@ def _load_cuda() -> None:
         raise NgmError(f"CUDA needs an NVIDIA driver, and {name} cannot be loaded") from error
     if code := driver.cuInit(0):
         raise NgmError(f"the NVIDIA driver finds no GPU that it can use (CUDA error {code})")
-    with redirect_stdout(sys.stderr):  # it prints each library that it misses
+    with redirect_stdout(Remarks()):  # it prints each library that it misses
         ort.preload_dlls()
 
 

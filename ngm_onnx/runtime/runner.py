@@ -14,7 +14,8 @@ from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath
-from ngm_onnx.runtime import capture, head
+from ngm_onnx.passes import head
+from ngm_onnx.runtime import capture
 from ngm_onnx.runtime.cache import Cache, Layout
 from ngm_onnx.runtime.feeds import Feeds
 from ngm_onnx.runtime.providers import captures_graphs, open_session
@@ -54,7 +55,7 @@ class Runner:
             )
             """If so, a last-bit difference between two kernels can grow to tenths of a logit."""
             self.can_capture = capture.can_capture(interface, self.layout)
-            self.selects_positions = head.select_positions(interface)
+            self.selects_positions = head.select_positions(loaded, interface)
         self.gives_all_logits = self.selects_positions or not last_only
         self.can_split = bool(self.layout.tensors) and self.layout.can_rewind and not self.mixes_tokens
         """Whether a sequence can be cut into steps anywhere, and taken back, with the same result."""

@@ -12,6 +12,9 @@ F counts the keys of a tree node, R the rows of a block, and K the continuations
 from onnxscript import BOOL, FLOAT, INT32, INT64, script
 from onnxscript import opset18 as op
 
+RULED_OUT = -100.0
+"""A log-probability below this is a mask, not an estimate."""
+
 
 @script()
 def context(ids_BSW: INT64, seen_BSW: BOOL) -> INT64:
@@ -116,5 +119,8 @@ def log_odds(length_BS1: INT64, features_BSX: FLOAT, by_length: FLOAT, weights_X
 
 @script()
 def boost(log_odds_BS1: FLOAT, share_BSK: FLOAT, log_p_BSK: FLOAT) -> FLOAT:
-    """log(P / ((1 - λ) P_model)): what a continuation's logit gains. All other logits stay as they are."""
-    return op.Softplus(log_odds_BS1 + op.Log(share_BSK) - log_p_BSK)
+    """log(P / ((1 - λ) P_model)): what a continuation's logit gains. All other logits stay as they are.
+
+    The gain has a limit, so a token that the model rules out with -inf or a huge negative number stays out.
+    """
+    return op.Softplus(log_odds_BS1 + op.Log(share_BSK) - op.Max(log_p_BSK, RULED_OUT))

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from ngm_onnx import errors
 from ngm_onnx.cli import VERBS
 from ngm_onnx.errors import NgmError, naming_extras
 
@@ -98,3 +100,38 @@ def test_a_missing_extra_is_named(zoo, tmp_path, module, words, extra):
 def test_extras_that_do_not_fit_together_are_a_refusal():
     with pytest.raises(NgmError, match=r"NotInThisVersion.*in one command"), naming_extras():
         from huggingface_hub.errors import NotInThisVersion  # noqa: F401
+
+
+def test_a_wheels_user_is_not_sent_to_a_checkout(monkeypatch, tmp_path):
+    monkeypatch.setattr(errors, "__file__", str(tmp_path / "site-packages/ngm_onnx/errors.py"))
+    assert errors.install_command("cpu") == 'pip install "ngm-onnx[cpu]"'
+
+
+@pytest.mark.parametrize("stderr", ["2>&-", "2>/dev/full", "2</dev/null"])
+@pytest.mark.parametrize(("name", "code"), [("texts", 0), ("missing", 1)])
+def test_a_command_needs_no_stderr(zoo, tmp_path, stderr, name, code):
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/a.txt").write_text("some text")
+    (tmp_path / "texts/skipped.png").write_bytes(b"\0")
+    words = [
+        "index",
+        "build",
+        tmp_path / name,
+        "--tokenizer",
+        zoo.model("llama"),
+        "-o",
+        tmp_path / "out",
+        "--json",
+    ]
+    run = subprocess.run(
+        ["sh", "-c", f'"$@" {stderr}', "sh", sys.executable, "-m", "ngm_onnx", *words], stdout=subprocess.PIPE
+    )
+    assert (run.returncode, "error" in json.loads(run.stdout)) == (code, bool(code))
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_full_stdout_is_one_line_of_error(zoo, options):
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "ngm_onnx", "inspect", zoo.model("llama"), *options]
+        run = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (run.returncode, run.stderr.splitlines()) == (1, ["error: [Errno 28] No space left on device"])

@@ -137,3 +137,17 @@ def test_the_gsm8k_script_writes_a_task_that_runs(zoo, tmp_path, monkeypatch):
     assert [(score.metric, score.items) for score in scores] == [("accuracy", 3), ("repeated_4grams", 3)]
     scored = script["score"]({"answer": "3\n#### 1,200"}, ["7 b c d 7 b c d #### $1200. 5"])
     assert scored == {"accuracy": 1, "repeated_4grams": 1 / 8}
+
+
+def test_items_that_are_in_the_corpus_are_left_out(model, tmp_path):
+    rows = [{"question": words(range(n, n + 12)), "answer": "w7"} for n in range(100, 300, 20)]
+    (items := tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (known := tmp_path / "known.jsonl").write_text("\n".join(map(json.dumps, rows[:6])))
+    index = ngm_onnx.build_index(known, model, tmp_path / "index")
+    with_corpus = ngm_onnx.transform(model, tmp_path / "out", corpus=index.path).folder
+    (score,) = ngm_onnx.evaluate_tasks(with_corpus, [generation(items)], samples=tmp_path / "s.jsonl")
+    assert (score.items, score.corpus_items) == (4, 6)
+    asked = [json.loads(line)["prompt"] for line in (tmp_path / "s.jsonl").read_text().splitlines()]
+    assert asked == [row["question"] for row in rows[6:]]
+    with pytest.raises(NgmError, match="are in the corpus"):
+        ngm_onnx.evaluate_tasks(with_corpus, [generation(items)], limit=6)

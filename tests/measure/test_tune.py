@@ -1,3 +1,6 @@
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -58,7 +61,7 @@ def test_on_noise_it_says_so_and_writes_a_recipe_that_changes_nothing(model, tmp
 def test_one_short_document_is_split_and_an_old_recipe_replaced(model, tmp_path):
     text, recipe = texts.write(tmp_path / "text.jsonl", texts.sampled(model, 1)), tmp_path / "recipe.toml"
     recipe.write_text(Recipe().to_toml())
-    done = ngm_onnx.tune(model, text, recipe)
+    done = ngm_onnx.tune(model, text, recipe, force=True)
     assert (done.search_tokens, done.held_out_tokens) == (50, 50)
     assert Recipe.read(recipe) == done.recipe != Recipe()
 
@@ -79,7 +82,7 @@ def index(model):
 def test_the_gain_of_fitted_weights_is_that_of_the_transformed_model(model, index, tmp_path, ngm):
     text = texts.write(tmp_path / "text.jsonl", phrases(2, 16))
     done = ngm_onnx.tune(model, text, tmp_path / "recipe.toml", corpus=index, ngm=ngm, budget=10_000)
-    assert (done.verdict, done.corpus.verdict, done.warning) == ("better", "better", None)
+    assert (done.verdict, done.corpus.verdict, done.corpus_tokens) == ("better", "better", 0)
     _, held_out = halves(sample_windows(model, text, None, window=256, max_tokens=0).windows, 0)
     tuned, default = (
         ngm_onnx.evaluate(
@@ -92,11 +95,28 @@ def test_the_gain_of_fitted_weights_is_that_of_the_transformed_model(model, inde
     assert tuned < 0.9 * default
 
 
-def test_tuning_on_the_corpus_itself_is_warned_of(model, index, tmp_path, capsys):
-    text = texts.write(tmp_path / "text.jsonl", phrases(1, 20))
-    options = ["--corpus", str(index), "--no-ngm", "-o", str(tmp_path / "recipe.toml")]
-    assert main(["tune", str(model), "--text", str(text), *options]) == 0
-    assert "100% of the text is in the corpus" in capsys.readouterr().err
+def test_text_that_is_in_the_corpus_gives_no_recipe_and_no_verdict(model, index, tmp_path, capsys):
+    text, recipe = texts.write(tmp_path / "text.jsonl", phrases(1, 20)), tmp_path / "recipe.toml"
+    with_corpus = ngm_onnx.transform(model, tmp_path / "out", corpus=index).folder
+    for words in (
+        ["tune", model, "--corpus", index, "-o", recipe],
+        ["eval", with_corpus],
+        ["eval", model, "--base", with_corpus],
+    ):
+        assert main([*map(str, words), "--text", str(text)]) == 1
+        assert "100% of the text is in the corpus" in capsys.readouterr().err
+    assert not recipe.exists()
+
+
+def test_the_part_of_a_text_that_is_in_the_corpus_changes_nothing(model, index, tmp_path):
+    new = texts.write(tmp_path / "new.jsonl", phrases(2, 8))
+    mixed = texts.write(tmp_path / "mixed.jsonl", [*phrases(1, 20), *phrases(2, 8)])
+    with_corpus = ngm_onnx.transform(model, tmp_path / "out", corpus=index).folder
+    for measure in (
+        partial(ngm_onnx.evaluate, with_corpus),
+        partial(ngm_onnx.tune, model, corpus=index, ngm=False),
+    ):
+        assert measure(mixed) == replace(measure(new), corpus_tokens=20 * 60)
 
 
 def test_a_corpus_that_does_not_help_gets_no_share(model, index, tmp_path):
@@ -112,8 +132,8 @@ def test_refusals(model, index, zoo, tmp_path):
     text = texts.write(tmp_path / "text.jsonl", [range(20)])
     with pytest.raises(NgmError, match="to hold half out"):
         ngm_onnx.tune(model, text)
-    with pytest.raises(NgmError, match="is no recipe"):
-        ngm_onnx.tune(model, text, text)
+    with pytest.raises(NgmError, match="holds the source"):
+        ngm_onnx.tune(model, text, text, force=True)
     with pytest.raises(NgmError, match="tokenizer"):
         ngm_onnx.tune(zoo.model("llama"), text, corpus=index)
     with pytest.raises(NgmError, match="nothing to tune"):

@@ -227,3 +227,29 @@ assert not [name for name in sys.modules if "telemetry" in name]
 """
     path = make(form="genai-fp32", mutate=lambda model: model.metadata_props.update({SOURCE_KEY: "."}))
     subprocess.run([sys.executable, "-c", script, path], check=True)
+
+
+@pytest.mark.parametrize("with_reference", [True, False])
+def test_an_export_whose_cached_steps_are_wrong_fails(zoo, tmp_path, with_reference):
+    model = ir.load(source := zoo.copy("llama", "optimum", tmp_path / "source"))
+    for past in [value for value in model.graph.inputs if value.name.endswith(".value")]:
+        (join,) = [node for node in past.consumers() if node.op_type == "Concat"]
+        model.graph.insert_before(join, wrong := ir.node("Neg", [past]))
+        join.replace_input_with(0, wrong.outputs[0])
+    ir.save(model, source)
+    path = ngm_onnx.transform(source, tmp_path / "out").model
+    found = ngm_onnx.verify(path, zoo.checkpoint("llama") if with_reference else None, ["cpu"])
+    assert not found.passed and not found.skipped
+    assert [line.partition(" at fault")[0] for line in found.failures] == [
+        f"cpu, {scenario}: the export is" for scenario in ALL[1:]
+    ]
+
+
+class _MixesPositions(ngm_onnx.SplicePass):
+    def splice(self, into):
+        into.replace_logits(lambda logits: into.op("Add", logits, into.op("CumSum", logits, 1)))
+
+
+def test_a_pass_that_needs_the_logits_of_other_positions_fails(make):
+    found = ngm_onnx.verify(make(form="optimum-nocache", passes=[_MixesPositions()]), runtimes=["cpu"])
+    assert "computed alone, the last logits are off" in found.failures[0]

@@ -1,5 +1,7 @@
 """The corpus memory inside the graph, against the index and against a scan of the corpus."""
 
+import json
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -118,3 +120,54 @@ def test_refusals(index, tmp_path, monkeypatch):
     refused(zoo.model("llama", "genai-embeds"), "never sees token ids")
     monkeypatch.setattr(tables, "MAX_TOKENS", 100)
     refused(zoo.model("llama"), "can hold 1 to 100 tokens")
+
+
+@pytest.mark.parametrize("mask", [-np.inf, np.finfo(np.float32).min, -1e4])
+def test_a_token_that_the_model_masks_stays_masked(index, tmp_path, mask):
+    model = ir.load(source := zoo.copy("llama", "optimum", tmp_path / "source"))
+    logits, banned = model.graph.outputs[0], np.isin(np.arange(512), [1, RARE[40]])
+    model.graph.register_initializer(
+        bias := ir.val("bias", const_value=ir.tensor(np.where(banned, mask, 0).astype("f")))
+    )
+    logits.name = "unmasked"
+    model.graph.append(
+        masked := ir.node("Add", [logits, bias], outputs=[ir.val("logits", logits.dtype, logits.shape)])
+    )
+    model.graph.outputs[0] = masked.outputs[0]
+    ir.save(model, source)
+    path = ngm_onnx.transform(source, tmp_path / "out", corpus=index.path, ngm=False).model
+    actual = log_softmax(Driver(path).logits([IDS])[0])
+    assert (actual[:, banned] < -9000).all()
+    assert_parity(
+        actual[:, ~banned], np.array(wanted(path, IDS, Driver(source).logits([IDS])[0]))[..., ~banned]
+    )
+    assert ngm_onnx.verify(path, runtimes=["cpu"]).passed
+
+
+@pytest.mark.parametrize("ngm", [None, ngm_onnx.NgmSettings()])
+def test_a_corpus_that_is_switched_off_stays_out_of_the_model(index, tmp_path, ngm):
+    recipe = ngm_onnx.Recipe(ngm, ngm_onnx.CorpusWeights(bias=-1000))
+    done = ngm_onnx.transform(zoo.model("llama"), tmp_path / "off", corpus=index.path, recipe=recipe)
+    assert done.corpus_switched_off and done.memory.corpus is None
+    text = RARE.astype(np.int32).tobytes()
+    assert not any(text in path.read_bytes() for path in done.folder.iterdir())
+    assert any(text in path.read_bytes() for path in with_corpus(index, tmp_path).parent.iterdir())
+
+
+def test_weights_with_no_corpus_are_refused(tmp_path):
+    recipe = ngm_onnx.Recipe(corpus=ngm_onnx.CorpusWeights(bias=-5))
+    with pytest.raises(ngm_onnx.NgmError, match="give its index with --corpus"):
+        ngm_onnx.transform(zoo.model("llama"), tmp_path / "out", recipe=recipe)
+
+
+def test_an_index_is_tokenized_again_for_a_tokenizer_that_splits_differently(tmp_path):
+    source, text = zoo.copy("llama", "optimum", tmp_path / "source"), tmp_path / "text.jsonl"
+    text.write_text('{"text": "the cat ate 12 treats"}\n{"text": ""}\n{"text": " né là"}', encoding="utf-8")
+    foreign = ngm_onnx.build_index(text, source, tmp_path / "foreign")
+    rules = json.loads(source.with_name("tokenizer.json").read_text())
+    rules["model"]["merges"] = rules["model"]["merges"][16:]
+    source.with_name("tokenizer.json").write_text(json.dumps(rules))
+    own = ngm_onnx.build_index(text, source, tmp_path / "own")
+    assert own.num_tokens > foreign.num_tokens
+    first, second = (ngm_onnx.transform(source, f"{i.path}-ngm", corpus=i.path).model for i in (foreign, own))
+    assert first.read_bytes() == second.read_bytes()

@@ -192,13 +192,27 @@ def test_unrelated_neighbours_are_not_copied(zoo, tmp_path):
 
 
 def test_own_files_in_a_model_folder_are_named_and_not_copied(source, tmp_path):
-    for name in ("credentials.json", "app.py", "LICENSE"):
-        source.with_name(name).write_text("{}")
+    private = ["README-private.md", "app.py", "credentials.json", "customers.model", "license_key.txt"]
+    private += ["modeling_unused.py", "notice_to_staff.txt", "tokenizer_notes.txt", "vocab.xlsx"]
+    public = ["LICENSE", "README.md", "tokenizer.model", "own.py", "helper.py", "words.bin"]
+    for name in private + public:
+        source.with_name(name).write_text("from .helper import x")
+    named = {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}, "vocab_file": "words.bin"}
+    source.with_name("tokenizer_config.json").write_text(json.dumps(named | {"merges_file": "../x"}))
     done = ngm_onnx.transform(source, tmp_path / "out")
-    assert done.left_out == ["app.py", "credentials.json"]
-    assert {path.name for path in source.parent.iterdir() if not (done.folder / path.name).exists()} == {
-        *done.left_out
-    }
+    assert done.left_out == private
+    assert {*public, "genai_config.json", "model.onnx.data"} <= {*done.copied}
+    assert {path.name for path in done.folder.iterdir()} == {*done.copied, "model.onnx", ".ngm_onnx"}
+
+
+def test_only_the_graphs_that_feed_a_decoder_come_along(zoo, tmp_path):
+    source = zoo.copy("llama", "genai-embeds", tmp_path / "source")
+    for name, output in (("embed.onnx", "inputs_embeds"), ("churn.onnx", "score")):
+        node = ir.node("Identity", [ir.val("x", ir.DataType.FLOAT)], outputs=[ir.val(output)])
+        graph = ir.Graph(node.inputs, node.outputs, nodes=[node], opset_imports={"": 18})
+        ir.save(ir.Model(graph, ir_version=10), source.with_name(name))
+    done = ngm_onnx.transform(source, tmp_path / "out")
+    assert "embed.onnx" in done.copied and done.left_out == ["churn.onnx"]
 
 
 def test_the_current_folder_and_the_recipe_are_not_replaced(source, tmp_path, monkeypatch):

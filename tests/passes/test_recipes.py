@@ -42,7 +42,7 @@ def test_a_recipe_reads_back_however_it_was_saved(tmp_path, recipe, saved):
 
 
 def test_options_override_a_recipe(zoo, tmp_path):
-    (tmp_path / "r.toml").write_text(FULL.to_toml())
+    (tmp_path / "r.toml").write_text(Recipe(FULL.ngm).to_toml())
     done = ngm_onnx.transform(zoo.model("llama"), tmp_path / "out", recipe=tmp_path / "r.toml", scale=6)
     assert_parity_however_fed(
         done.model, IDS, expected("llama", IDS, layers=[0, 3], ngrams=[1, 4], gate="signed")

@@ -132,3 +132,13 @@ def test_the_draft_is_as_long_as_pays(slope, right, length):
         text += tokens
         lengths.append(len(draft))
     assert np.median(lengths[50:]) == length
+
+
+@pytest.mark.parametrize("remember", [False, True])
+def test_earlier_outputs_are_drafted_from_only_on_request(zoo, monkeypatch, remember):
+    monkeypatch.setattr(StepCosts, "observe", lambda *_: None)  # so that the clock decides nothing
+    generator, sampled = Generator(zoo.model("llama"), remember=remember), {"temperature": 9, "seed": 0}
+    first, second = (generator.generate(IDS, **LONG, **sampled).steps for _ in range(2))
+    assert second < first / 2 if remember else second == first
+    generator.forget()
+    assert generator.generate(IDS, **LONG, **sampled).steps == first

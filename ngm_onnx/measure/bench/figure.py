@@ -4,14 +4,15 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ngm_onnx.folders import StrPath, new_file
+from ngm_onnx.folders import StrPath, check_picture, new_file
 from ngm_onnx.measure.bench.compare import Benchmark
 
 _TITLES = {"prefill": "Prefill", "decode": "One decode step"}
 
 
-def draw_latency(found: Benchmark, output: StrPath) -> Path:
+def draw_latency(found: Benchmark, output: StrPath, *, force: bool = False) -> Path:
     """Bars for the base and the model side by side, as in the paper, with a row for each batch size."""
+    check_picture(output, force=force)
     phases = list(dict.fromkeys(timing.case.phase for timing in found.timings))
     batches = sorted({timing.case.batch for timing in found.timings})
     figure = Figure(figsize=(5.5 * len(phases), 0.5 + 3.3 * len(batches)), dpi=100, layout="constrained")
@@ -40,6 +41,6 @@ def draw_latency(found: Benchmark, output: StrPath) -> Path:
             axes.set_xticks(places, [f"{timing.case.length:,}" for timing in timings])
             axes.margins(y=0.4)
             axes.legend(loc="upper left", ncols=2, frameon=False)
-    with new_file(path := Path(output)) as staged:
+    with new_file(output, force=force) as staged:
         figure.savefig(staged)
-    return path
+    return Path(output)

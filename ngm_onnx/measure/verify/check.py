@@ -52,7 +52,7 @@ def verify(
         raise NgmError(f"the runtimes are {', '.join(RUNTIMES)}, and {unknown[0]!r} is none of them")
     required = [*(runtimes or ["cpu"]), *[device] * (device != "cpu")]
     with well_formed():
-        check = _Check(ModelFiles.find(model))
+        check = _Check(ModelFiles.find(model), required)
     report = check.report
     if report.passed:
         check.prepare(reference)
@@ -66,7 +66,8 @@ def verify(
 
 
 class _Check:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, required: list[str]) -> None:
+        self._required = required
         self._files, loaded = files, files.load()
         self._recorded_source = loaded.metadata_props.get(SOURCE_KEY)
         if (memory := Memory.of(loaded)) is None:
@@ -136,6 +137,7 @@ class _Check:
             runner = load(edit=partial(probes.probe_memory, found=self._graph))
             if len(self._yardsticks) == 1:
                 self._yardsticks.append(self._model_yardstick(runner))
+            self._check_last_position(runtime, runner)
             for scenario, values in base.items():
                 self._compare(runtime, scenario, self._run(scenario, runner, outputs), values)
         except NgmError as error:
@@ -151,16 +153,37 @@ class _Check:
             self._yardsticks.append(self._alone(self._reference.logits if self._reference else runner))
         results = {}
         for scenario in SCENARIOS:
+            if scenario.needs_cache and not runner.layout.tensors:
+                self.report.skipped.append(f"{runtime}, {scenario.name}: the model has no cache")
+                continue
             try:
                 values = self._run(scenario, runner, outputs)
-                logits = values["logits"]
+                logits = metrics.log_softmax(values["logits"])
                 if (apart := metrics.distance(logits, self._yardsticks[0][: len(logits)])) > self._same_model:
                     raise NgmError(f"its logits are {apart:.0%} off")
                 results[scenario] = values
             except NgmError as error:
-                reason = f"the base model cannot do it ({error})"
-                self.report.skipped.append(f"{runtime}, {scenario.name}: {reason}")
+                if scenario.is_beyond(runner):
+                    reason = f"the base model is not made for it ({error})"
+                    self.report.skipped.append(f"{runtime}, {scenario.name}: {reason}")
+                else:
+                    self._blame_base(runtime, scenario, error)
         return results
+
+    def _blame_base(self, runtime: str, scenario: Scenario, error: NgmError) -> None:
+        """The export is at fault, unless another runtime has done the same with it."""
+        worked = any(row.scenario == scenario.name for row in self.report.comparisons)
+        culprit = f"{runtime} is" if worked else "the export is"
+        reason = f"{runtime}, {scenario.name}: {culprit} at fault, since even without the memory {error}"
+        excused = worked and runtime not in self._required
+        (self.report.skipped if excused else self.report.failures).append(reason)
+
+    def _check_last_position(self, runtime: str, runner: Runner) -> None:
+        """`generate` computes logits only for a prompt's last token, which a pass must not notice."""
+        row = self._rows[0][None]
+        last, whole = (metrics.log_softmax(runner.start(LENGTH).step(row, keep=n)[0, -1]) for n in (1, None))
+        if not (error := metrics.largest(last, whole)) <= self._floor * np.ptp(whole):
+            self.report.failures.append(f"{runtime}: computed alone, the last logits are off by {error:.2g}")
 
     def _model_yardstick(self, runner: Runner) -> np.ndarray:
         reference, memory = self._reference, self._memory
@@ -213,7 +236,9 @@ class _Check:
 
     def _mixed(self, logits: np.ndarray) -> np.ndarray:
         mix = partial(corpus_reference.mix, self._files.graph)
-        return np.concatenate([mix(ids, logits[at]) for ids, at in self._spans(len(logits))])
+        return metrics.log_softmax(
+            np.concatenate([mix(ids, logits[at]) for ids, at in self._spans(len(logits))])
+        )
 
     def _spans(self, tokens: int) -> Iterator[tuple[np.ndarray, slice]]:
         """The rows that make up the first `tokens` values, and where each lies among them."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from ngm_onnx.measure import corpus_fit
 
+_MASKED = -100.0
 _GATES: dict[str, Any] = {"relu": lambda x: np.maximum(x, 0), "signed": np.positive, "none": np.ones_like}
 
 
@@ -21,7 +22,8 @@ def injected_term(h: np.ndarray, e: np.ndarray, ngm: Mapping[str, Any]) -> np.nd
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    return corpus_fit.log_softmax(logits.astype(np.float64))
+    """Masked tokens all get one finite value, so that they can be compared."""
+    return np.maximum(corpus_fit.log_softmax(logits.astype(np.float64)), _MASKED)
 
 
 def largest(a: np.ndarray, b: np.ndarray) -> float:

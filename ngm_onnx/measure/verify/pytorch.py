@@ -7,7 +7,7 @@ import numpy as np
 
 from ngm_onnx.measure import reference
 from ngm_onnx.measure.verify import probes
-from ngm_onnx.measure.verify.metrics import distance
+from ngm_onnx.measure.verify.metrics import distance, log_softmax
 from ngm_onnx.measure.verify.scenarios import Values
 
 
@@ -31,7 +31,7 @@ class Reference:
             distances = [distance(stream, state) for state in states]
             if min(distances) < min(distances[layer], limit):
                 yield f"its layer {np.argmin(distances)} is what the graph has as layer {layer}"
-        pairs["logits"] = base["logits"], result.logits.numpy()
+        pairs["logits"] = log_softmax(base["logits"]), log_softmax(result.logits.numpy())
         for name, (actual, wanted) in pairs.items():
             if actual.shape != wanted.shape:
                 yield f"size of {name} {wanted.shape[1]}, not {actual.shape[1]}"

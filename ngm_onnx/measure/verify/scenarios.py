@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ngm_onnx.errors import NgmError
 from ngm_onnx.runtime.runner import Runner
 
 LENGTH = 32
@@ -24,10 +23,14 @@ class Scenario:
     """The sizes of the steps that follow the prompt."""
     needs_cache: bool = False
 
+    def is_beyond(self, runner: Runner) -> bool:
+        """Whether the graph itself shows that it need not manage this. Any other failure is a fault."""
+        if self.rows > 1:
+            return runner.padding_side is None
+        return max(self.later_steps, default=1) > 1 and not runner.can_split
+
     def run(self, runner: Runner, rows: Sequence[np.ndarray], outputs: Sequence[str], side: str) -> Values:
         """`rows` are ids or embeddings. Prompts are padded on `side`, with a real token."""
-        if self.needs_cache and not runner.layout.tensors:
-            raise NgmError("it has no cache")
         steps = self.later_steps if runner.layout.tensors else ()
         rows, later = rows[: self.rows], sum(steps)
         lengths = np.array([len(row) for row in rows])

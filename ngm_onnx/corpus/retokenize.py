@@ -1,0 +1,54 @@
+"""An index as a given model's tokenizer would have made it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from ngm_onnx.corpus.index import Index
+from ngm_onnx.folders import StrPath, read_json
+from ngm_onnx.text.documents import Document
+from ngm_onnx.text.tokens import find_tokenizer, load_tokenizer, tokenize_documents
+
+_SPLITTING_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+
+
+@contextmanager
+def in_ids_of(model: StrPath, index: Index) -> Iterator[Index]:
+    """`index` itself, or a temporary one if the model's tokenizer gives its texts other ids.
+
+    Tools that rewrite a tokenizer keep its vocabulary, but may change how it splits digits or spaces.
+    """
+    index.check_tokenizer(model)
+    if _rules(model) == _rules(index.path):
+        yield index
+        return
+    stored = split_documents(index.tokens(), index.vocab_size)
+    texts = (Document(f"document {number}", index.decode(ids)) for number, ids in enumerate(stored))
+    again = list(tokenize_documents(texts, load_tokenizer(model)))
+    if all(map(np.array_equal, stored, again)):
+        yield index
+        return
+    with temporary_index(again, model) as rebuilt:
+        yield rebuilt
+
+
+def split_documents(tokens: np.ndarray, separator: int) -> list[np.ndarray]:
+    """The ids between each two separators."""
+    return [tokens[start + 1 : end] for start, end in pairwise(np.flatnonzero(tokens == separator))]
+
+
+@contextmanager
+def temporary_index(documents: list[np.ndarray], tokenizer: StrPath) -> Iterator[Index]:
+    from ngm_onnx.corpus.build import build_index_from_ids  # it needs the 'index' extra
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield build_index_from_ids((("", ids) for ids in documents), tokenizer, Path(scratch, "index"))
+
+
+def _rules(source: StrPath) -> list[object]:
+    settings = read_json(find_tokenizer(source))
+    return [settings.get(part) for part in _SPLITTING_RULES]

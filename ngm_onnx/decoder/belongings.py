@@ -1,0 +1,93 @@
+"""Which files in a folder belong to the model. All others are the user's, and must stay behind.
+
+A file belongs if a host reads it, by its exact name or because a config names it, or if it is the
+model's licence or card.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ngm_onnx.decoder.config import stated_layer_counts
+from ngm_onnx.decoder.files import ModelFiles, graphs_in
+
+_CONFIGS = (
+    *("config.json", "genai_config.json", "generation_config.json", "tokenizer_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+_OTHER_HOST_FILES = (
+    *("ort_config.json", "quantization_config.json", "quantize_config.json"),
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "qwen.tiktoken", "tiktoken.model"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_LICENCE_OR_CARD = re.compile(
+    r"(licen[cs]e([-_](model|code|mit|apache))?|copying|notice|use_policy)(\.md|\.txt)?|readme\.md",
+    re.IGNORECASE,
+)
+_NAMES_A_FILE = re.compile(r"(\w+_)?filename|(vocab|merges|tiktoken|tokenizer)_file")
+_SIBLING_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
+_FEATURES = {"inputs_embeds", "image_features", "audio_features"}
+
+
+def side_files(source: ModelFiles) -> set[Path]:
+    """Configs, tokenizer, licence and card. A graph that lies alone among other files has none."""
+    folder, names = source.folder, {*_CONFIGS, *_OTHER_HOST_FILES}
+    if "model_type" not in source.config("config.json") and "config.json" not in stated_layer_counts(source):
+        names.remove("config.json")  # some other program's
+    present = {name for name in names if (folder / name).is_file()}
+    if not any(name.endswith(".json") for name in present):
+        return set()
+    files = {folder / name for name in present} | set(folder.glob(_NAMED_TEMPLATES))
+    files |= {path for path in folder.iterdir() if _LICENCE_OR_CARD.fullmatch(path.name) and path.is_file()}
+    for name in present.intersection(_CONFIGS):
+        files |= {path for path in _named_in(source, name) if path.suffix.lower() != ".onnx"}
+    return _with_imports(files)
+
+
+def companion_graphs(source: ModelFiles) -> set[Path]:
+    """The graphs that make a decoder's `inputs_embeds`, and their weights."""
+    named, files = _named_in(source, "genai_config.json"), set()
+    for path in set(graphs_in(source.graph.parent)) - {source.graph}:
+        graph = ModelFiles(path, source.folder)
+        model = graph.load()
+        outputs = {value.name for value in model.graph.outputs}
+        if "logits" not in outputs and (path in named or outputs & _FEATURES):
+            files |= {path, *graph.data_files(model)}
+    return files
+
+
+def _named_in(source: ModelFiles, config: str) -> set[Path]:
+    """A name that leads out of the folder is the exporter's own path, and no file of this model."""
+    names = map(Path, _file_names(source.config(config)))
+    paths = (source.folder / name for name in names if not name.anchor and ".." not in name.parts)
+    return {path for path in paths if os.path.isfile(path)}  # noqa: PTH113  (Path's raises on a long name)
+
+
+def _file_names(entry: Any, key: str = "") -> Iterator[str]:
+    if isinstance(entry, dict):
+        for inner_key, inner in entry.items():
+            yield from _file_names(inner, key if key == "auto_map" else inner_key)
+    elif isinstance(entry, list):
+        for inner in entry:
+            yield from _file_names(inner, key)
+    elif isinstance(entry, str) and key == "auto_map":  # "module.Class"
+        yield entry.rpartition(".")[0] + ".py"
+    elif isinstance(entry, str) and _NAMES_A_FILE.fullmatch(key):
+        yield entry
+
+
+def _with_imports(files: set[Path]) -> set[Path]:
+    """transformers loads a model's own code together with the siblings that it imports."""
+    imported = {
+        path.with_name(f"{module}.py")
+        for path in files
+        if path.suffix == ".py"
+        for module in _SIBLING_IMPORT.findall(path.read_text(encoding="utf-8", errors="replace"))
+    }
+    new = set(filter(Path.is_file, imported)) - files
+    return _with_imports(files | new) if new else files

@@ -1,0 +1,22 @@
+"""The corpora inside the models that are measured, to keep their text out of a score."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from ngm_onnx.corpus.overlap import Overlap
+from ngm_onnx.corpus.retokenize import split_documents, temporary_index
+from ngm_onnx.corpus.tables import SEPARATOR
+from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.folders import StrPath
+from ngm_onnx.passes.corpus import stored_tokens
+
+
+@contextmanager
+def corpora_in(*models: StrPath | None) -> Iterator[list[Overlap]]:
+    with ExitStack() as indexes:
+        found = []
+        for files in map(ModelFiles.find, filter(None, models)):
+            if (tokens := stored_tokens(files.load())) is not None:
+                index = temporary_index(split_documents(tokens, SEPARATOR), files.folder)
+                found.append(Overlap(indexes.enter_context(index)))
+        yield found

@@ -1,0 +1,78 @@
+"""Edit a loaded graph so that it computes logits only at the positions that the caller will read."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ngm_onnx.decoder import flow
+from ngm_onnx.decoder.interface import Interface
+from ngm_onnx.decoder.memory import HOOK
+from ngm_onnx.passes.builder import MIN_OPSET, Builder
+from ngm_onnx.passes.positions import cut_sources, sources_of
+
+POSITIONS = "ngm_onnx_positions"
+"""The new input: [batch, kept, 1] indices into the step's tokens."""
+
+_HEADS = frozenset(
+    {"DynamicQuantizeMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"}
+)
+_AFTER_THE_HEAD = flow.COPIES | {"Add", "Div", "Mul", "Tanh"}
+_KEEP_THE_LAST = frozenset({"Gather", "Slice", "Unsqueeze"})
+
+
+class _Ending(NamedTuple):
+    """How a decoder ends: its head, the base model's logits, and what the passes made of those."""
+
+    head: ir.Node
+    base_logits: ir.Value
+    logits: ir.Value
+
+
+def select_positions(model: ir.Model, interface: Interface) -> bool:
+    """Returns False, and changes nothing, unless all that comes after the head is known to follow."""
+    endings = [_ending(interface.output_in(body, interface.logits)) for body in interface.bodies()]
+    if None in endings or model.opset_imports[""] < MIN_OPSET:
+        return False
+    positions = ir.val(POSITIONS, ir.DataType.INT64, ["ngm_onnx_batch", "ngm_onnx_kept", 1])
+    model.graph.inputs.append(positions)
+    for body, ending in zip(interface.bodies(), filter(None, endings), strict=True):
+        _cut(Builder(model, body), interface, ending, positions)
+    interface.logits.shape = None
+    return True
+
+
+def _cut(build: Builder, interface: Interface, ending: _Ending, positions: ir.Value) -> None:
+    def cut(value: ir.Value) -> ir.Value:
+        return build.op("GatherND", value, positions, batch_dims=1)
+
+    last_only = flow.static_dim(interface.logits, 1) == 1
+    hidden = flow.origin(flow.operand(ending.head, 0), _KEEP_THE_LAST if last_only else ())
+    ending.head.replace_input_with(0, cut(hidden))
+    cut_sources(build, ending.logits, ending.base_logits, interface.tokens, cut)
+    for value in flow.downstream(build.graph, [positions]) - {positions}:
+        value.shape = None  # ONNX Runtime plans its memory by the symbols in shapes
+
+
+def _ending(logits: ir.Value) -> _Ending | None:
+    base = logits
+    while (hook := base.producer()) and str(hook.name).startswith(HOOK):
+        base = flow.operand(hook, 0)
+    node = base.producer()
+    while node is not None and node.op_type in _AFTER_THE_HEAD:
+        producers = (value.producer() for value in flow.data_inputs(node))
+        node = next((p for p in producers if p is not None and p.op_type != "Constant"), None)
+    if node is None or node.op_type not in _HEADS:
+        return None
+    # Dynamic int8 multiplies the product by one scale for the whole step.
+    after_the_head = flow.behind(
+        [base],
+        stop=lambda value: value.producer() is node or flow.operators([value]) == {"DynamicQuantizeLinear"},
+    )
+    if _has_input(after_the_head) or _has_input(sources_of(logits, base)):
+        return None
+    return _Ending(node, base, logits)
+
+
+def _has_input(values: Iterable[ir.Value]) -> bool:
+    return any(value.is_graph_input() and not value.is_initializer() for value in values)

@@ -1,0 +1,58 @@
+"""Make the passes that change the logits work on just the positions for which logits are computed.
+
+All that a pass knows of the step comes from the values that it was given. So those are cut, and
+whatever it makes of them follows.
+"""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from ngm_onnx.decoder import flow
+from ngm_onnx.decoder.memory import PREFIX
+from ngm_onnx.passes.builder import Builder
+
+BY_POSITION = PREFIX + "by_position"
+"""Starts the name of each [batch, position, ...] value that a pass was given."""
+FLAT = PREFIX + "flat"
+"""Likewise for each [batch * position, 1, width] value."""
+_FORMAT_1_BY_POSITION = PREFIX + "corpus_context"
+
+Cut = Callable[[ir.Value], ir.Value]
+"""From [batch, position, ...] to [batch, kept, ...]."""
+
+
+def sources_of(after: ir.Value, before: ir.Value) -> set[ir.Value]:
+    """All that the logits `after` are made of, back to the logits `before` and the given values."""
+    return flow.behind([after], stop=lambda value: value is before or _is_given(value)) - {before}
+
+
+def cut_sources(build: Builder, after: ir.Value, before: ir.Value, tokens: ir.Value, cut: Cut) -> None:
+    """Make `after` from cut values. A node that also serves the rest of the model is copied."""
+    graph, sources = build.graph, sources_of(after, before)
+    shared = flow.behind([before, *(output for output in graph.outputs if output is not after)])
+    replaced: dict[ir.Value | None, ir.Value] = {}
+    for node in [node for node in graph if not sources.isdisjoint(node.outputs)]:
+        if _is_given(value := node.outputs[0]):
+            is_flat = str(value.name).startswith(FLAT)
+            replaced[value] = _cut_flat(build, value, tokens, cut) if is_flat else cut(value)
+        elif not replaced.keys().isdisjoint(node.inputs):
+            inputs = [replaced.get(value, value) for value in node.inputs]
+            if shared.isdisjoint(node.outputs):
+                for slot, new in enumerate(inputs):
+                    node.replace_input_with(slot, new)
+            else:
+                build.add(copy := flow.copy(node, inputs))
+                replaced.update(zip(node.outputs, copy.outputs, strict=True))
+    build.model.graph.sort()
+
+
+def _is_given(value: ir.Value) -> bool:
+    return str(value.name).startswith((BY_POSITION, FLAT, _FORMAT_1_BY_POSITION))
+
+
+def _cut_flat(build: Builder, flat: ir.Value, tokens: ir.Value, cut: Cut) -> ir.Value:
+    rows_and_positions = build.op("Slice", build.op("Shape", tokens), [0], [2])
+    kept = cut(build.op("Reshape", flat, build.op("Concat", rows_and_positions, [-1], axis=0)))
+    one_and_width = build.op("Slice", build.op("Shape", flat), [1], [3])
+    return build.op("Reshape", kept, build.op("Concat", [-1], one_and_width, axis=0))
