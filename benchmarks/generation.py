@@ -19,7 +19,7 @@ from ngm_onnx.cli.shared import table
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.measure.timing import Ratio
 from ngm_onnx.progress import progress
-from ngm_onnx.runtime.chat import Chat
+from ngm_onnx.text.chat import Chat
 
 GENAI_DRAFTING = [(3, 4), (3, 8), (4, 8)]
 """Its n-gram sizes and draft lengths."""
@@ -183,7 +183,7 @@ def main() -> None:
     args = parser.parse_args()
 
     hooks = {"PyTorch hooks": with_hooks(args.hooks)} if args.hooks else {}
-    encode = Chat(ModelFiles.find(args.model)).encode
+    encode = Chat(ModelFiles.find(args.model).folder).encode
     results: dict[str, list[dict[str, Run]]] = {}
     chosen = {
         n: texts for n, texts in prompts(args.data, not args.tuning).items() if n in (args.workloads or [n])

@@ -14,7 +14,7 @@ import ngm_onnx
 from ngm_onnx.cli.shared import integers
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.measure.timing import Ratio
-from ngm_onnx.runtime.chat import Chat
+from ngm_onnx.text.chat import Chat
 
 
 def host_of(model: Path) -> dict[str, Side]:
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=48)
     args = parser.parse_args()
     wikitext = (args.data / "wikitext2-test.txt").read_text(encoding="utf-8")[:400_000]
-    text = Chat(ModelFiles.find(args.model)).encode(wikitext, raw=True)
+    text = Chat(ModelFiles.find(args.model).folder).encode(wikitext, raw=True)
     runs: dict[int, list[dict[str, Run]]] = {length: [] for length in args.lengths}
     for number in range(args.rounds):
         sides = load_in_turn([partial(host_of, args.model), partial(our_loop, args.model)], number)

@@ -2,9 +2,20 @@
 
 import argparse
 import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_fields, table, verb
+from ngm_onnx.cli.shared import Reply, Verbs, add_fields, command, table, verb
+from ngm_onnx.text.files import suffix_of
+from ngm_onnx.text.skips import by_reason
+
+if TYPE_CHECKING:
+    from ngm_onnx.corpus.index import Index
+
+_LARGEST_FILES = 5
 
 
 def add(verbs: Verbs) -> None:
@@ -16,11 +27,24 @@ def add(verbs: Verbs) -> None:
     parser = verb(
         actions, "build", _build, "index texts", "index build notes/ --tokenizer model/ -o notes.index"
     )
-    parser.add_argument("files", nargs="+", metavar="FILE", help="text, JSON Lines, gzip or a folder")
+    parser.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="text, JSON, CSV, Parquet, HTML, PDF, Word, a notebook or a folder",
+    )
     parser.add_argument("--tokenizer", required=True, metavar="MODEL_OR_HF_ID", help="whose tokenizer to use")
     parser.add_argument("-o", "--output", required=True, metavar="INDEX", help="the folder to write")
     parser.add_argument("--force", action="store_true", help="replace an index")
     add_fields(parser)
+    parser.add_argument(
+        "--verbatim",
+        action="store_true",
+        help="keep markup and base64, and read JSON and CSV whole unless --field is given",
+    )
+
+    parser = verb(actions, "list", _list, "list the documents in an index", "index list notes.index")
+    _add_index(parser)
 
     parser = verb(actions, "count", _count, "count a phrase", 'index count notes.index " per day"')
     _add_query(parser, "the phrase; in mid-sentence it starts with a space")
@@ -54,8 +78,12 @@ def add(verbs: Verbs) -> None:
     parser.add_argument("--seed", type=int, help="for a repeatable sample")
 
 
-def _add_query(parser: argparse.ArgumentParser, meaning: str, nargs: str | None = None) -> None:
+def _add_index(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("index", metavar="INDEX", help="a folder that `index build` wrote")
+
+
+def _add_query(parser: argparse.ArgumentParser, meaning: str, nargs: str | None = None) -> None:
+    _add_index(parser)
     parser.add_argument("text", metavar="TEXT", nargs=nargs, default="", help=meaning)
 
 
@@ -72,22 +100,75 @@ def _positive(text: str) -> int:
 def _build(args: argparse.Namespace) -> Reply:
     skipped: list[str] = []
     index = ngm_onnx.build_index(
-        args.files, args.tokenizer, args.output, fields=args.fields, force=args.force, skipped=skipped
+        args.files,
+        args.tokenizer,
+        args.output,
+        fields=args.fields,
+        verbatim=args.verbatim,
+        force=args.force,
+        skipped=skipped,
     )
     facts = ("path", "num_documents", "num_tokens", "num_bytes", "vocab_size", "fingerprint")
-    return Reply(
-        {fact: getattr(index, fact) for fact in facts} | {"skipped": skipped},
+    (suffixes, largest), reasons = _contents(index), by_reason(skipped)
+    data = {fact: getattr(index, fact) for fact in facts}
+    data |= {"by_suffix": suffixes, "largest": largest, "skipped": skipped, "skipped_by_reason": reasons}
+    lines = [
         f"wrote {index.path}: {index.num_documents:,} documents, {index.num_tokens:,} tokens, "
         f"{index.num_bytes / 1e6:,.1f} MB",
+        "by suffix:",
+        table(((row["suffix"] or "none", f"{row['files']:,} files", _tokens(row)) for row in suffixes), 2),
+        "largest files:",
+        table(((_one_line(row["name"]), _tokens(row)) for row in largest), 2),
+    ]
+    if reasons:
+        lines += ["skipped:", table(((reason, f"{len(skips):,}") for reason, skips in reasons.items()), 2)]
+    return Reply(data, "\n".join([*lines, f"to see every document: {command('index', 'list', index.path)}"]))
+
+
+def _contents(index: "Index") -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """What went in, by suffix, and the largest files."""
+    by_file: Counter[str] = Counter()
+    for entry in index.documents():
+        by_file[re.sub(r":\d+$", "", entry.name)] += entry.num_tokens  # a record counts towards its file
+    files, tokens = Counter[str](), Counter[str]()
+    for name, count in by_file.items():
+        suffix = suffix_of(Path(name))
+        files[suffix] += 1
+        tokens[suffix] += count
+    return (
+        [{"suffix": key, "files": files[key], "num_tokens": count} for key, count in tokens.most_common()],
+        [{"name": name, "num_tokens": count} for name, count in by_file.most_common(_LARGEST_FILES)],
     )
+
+
+def _tokens(row: dict[str, Any]) -> str:
+    return f"{row['num_tokens']:,} tokens"
+
+
+def _one_line(name: str) -> str:
+    return name.replace("\n", "\\n")
+
+
+def _list(args: argparse.Namespace) -> Reply:
+    entries = [entry._asdict() for entry in ngm_onnx.Index(args.index).documents()]
+    return Reply({"documents": entries}, table((_tokens(row), _one_line(row["name"])) for row in entries))
+
+
+def _hints(index: "Index", text: str) -> list[str]:
+    """Where a space at the edge of a phrase hides occurrences of it."""
+    hints = []
+    if text[:1].strip() and (spaced := index.count_spaced(text)):
+        hints.append(f"(and {spaced} with a space before it, which makes other tokens)")
+    trimmed = text.rstrip(" ")
+    if trimmed not in ("", text) and (count := index.count(trimmed) + index.count_spaced(trimmed)):
+        hints.append(f"({count} without the space at its end, which is mostly a part of the next token)")
+    return hints
 
 
 def _count(args: argparse.Namespace) -> Reply:
     index = ngm_onnx.Index(args.index)
     count = index.count(args.text)
-    text = str(count)
-    if args.text[:1].strip() and (spaced := index.count(" " + args.text)) not in (0, count):
-        text += f"\n(and {spaced} with a space before it, which makes other tokens)"
+    text = "\n".join([str(count), *_hints(index, args.text)])
     return Reply({"count": count, "token_ids": index.encode(args.text)}, text)
 
 
@@ -97,7 +178,7 @@ def _next(args: argparse.Namespace) -> Reply:
     top = [
         {
             "token_id": token,
-            "token": index.decode([token]),
+            "token": index.spell(token),
             "count": count,
             "probability": count / found.total,
         }
@@ -108,6 +189,8 @@ def _next(args: argparse.Namespace) -> Reply:
         f"matched length {found.length}, {found.total:,} followers, {len(found.tokens):,} distinct",
         table((repr(row["token"]), row["count"], f"{row['probability']:.4f}") for row in top),
     ]
+    if args.text.endswith(" ") and args.continuation is None:
+        lines.append("(a space is mostly a part of the next token, so try the context without its last)")
     if args.continuation is not None:
         steps = index.probabilities(args.text, args.continuation, args.n)
         probability = math.prod(step.probability for step in steps)
@@ -117,7 +200,8 @@ def _next(args: argparse.Namespace) -> Reply:
 
 
 def _search(args: argparse.Namespace) -> Reply:
-    found = ngm_onnx.Index(args.index).search(args.text, args.limit)
+    index = ngm_onnx.Index(args.index)
+    found = index.search(args.text, args.limit)
     return Reply(
         {
             "count": found.occurrences,
@@ -127,6 +211,7 @@ def _search(args: argparse.Namespace) -> Reply:
         "\n".join(
             [f"{found.occurrences:,} occurrences in {found.documents:,} documents"]
             + [f"{hit.name} ({hit.occurrences}): {hit.snippet!r}" for hit in found.hits]
+            + _hints(index, args.text)
         ),
     )
 
@@ -134,6 +219,5 @@ def _search(args: argparse.Namespace) -> Reply:
 def _generate(args: argparse.Namespace) -> Reply:
     index = ngm_onnx.Index(args.index)
     ids = index.generate(args.text, args.max_new_tokens, args.n, args.seed)
-    return Reply(
-        {"text": index.decode(ids), "token_ids": ids}, index.decode([*index.encode(args.text), *ids])
-    )
+    text = index.decode(ids, inside=bool(args.text))
+    return Reply({"text": text, "token_ids": ids}, args.text + text)

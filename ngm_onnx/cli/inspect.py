@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> Reply:
         args.misuse("--plot needs --text")
     if args.plot:
         check_picture(args.plot, force=args.force, sources=map(Path, args.texts))
+    if args.fields and not args.texts:
+        args.misuse("--field needs --text")
     found = ngm_onnx.inspect(args.model)
     unrecorded = "present, but its metadata was dropped" if found.has_memory else "none"
     rows = [

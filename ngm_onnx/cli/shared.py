@@ -54,14 +54,14 @@ def add_force(parser: argparse.ArgumentParser, what: str) -> None:
 
 
 def add_fields(parser: argparse.ArgumentParser) -> None:
-    """Which parts of a JSON line are its text, as `args.fields`."""
+    """Which parts of a record are its text, as `args.fields`."""
     parser.add_argument(
         "--field",
         dest="fields",
         action="extend",
         type=lambda names: names.split(","),
         metavar="NAME",
-        help="the JSON Lines fields to read, such as question,answer; default: the usual ones",
+        help="the JSON, CSV or Parquet fields to read, such as question,answer; default: the usual ones",
     )
 
 
@@ -74,7 +74,7 @@ def add_texts(parser: argparse.ArgumentParser, group: Any = None, *, required: b
         action="extend",
         required=required,
         metavar="FILE",
-        help="text, JSON Lines, gzip or a folder",
+        help="text, JSON, CSV, Parquet, HTML, PDF, Word, a notebook or a folder",
     )
     add_fields(parser)
 

@@ -29,13 +29,15 @@ def build_index(
     output: StrPath,
     *,
     fields: Sequence[str] | None = None,
+    verbatim: bool = False,
     force: bool = False,
     skipped: list[str] | None = None,
 ) -> Index:
     """Index the texts that `read_documents` finds, with the tokenizer of a model, a folder or a Hub id."""
     paths, file = as_paths(paths), tokens.find_tokenizer(tokenizer)
     check_output(Path(output), "index", force=force, sources=paths)
-    named, texts = itertools.tee(read_documents(paths, fields, skipped=skipped))
+    documents = read_documents(paths, fields, tokenizer=tokenizer, verbatim=verbatim, skipped=skipped)
+    named, texts = itertools.tee(documents)
     ids = tokens.tokenize_documents(texts, tokens.load_tokenizer(file))
     return build_index_from_ids(
         zip((document.name for document in named), ids, strict=True), file, output, force=force

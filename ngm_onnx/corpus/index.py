@@ -5,7 +5,7 @@ import gzip
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.suffixes import Ids, Suffixes
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
+from ngm_onnx.text import decoding
+from ngm_onnx.text.phrases import adds_space, encode_inside, ends_with, spaced_and_bare
 from ngm_onnx.text.tokens import Tokenizer, encode, find_tokenizer, fingerprint, load_tokenizer
 
 _FREQUENT = 4096  # rows; the followers of a match this frequent are worth keeping
@@ -32,7 +34,7 @@ class Next(NamedTuple):
         return float(self.counts[self.tokens == token].sum() / max(self.total, 1))
 
 
-class Sample(NamedTuple):
+class Followers(NamedTuple):
     """Some of the `total` tokens that follow the last `length` of a context; none if the length is 0."""
 
     length: int
@@ -46,6 +48,14 @@ class Step(NamedTuple):
     token_id: int
     matched_length: int
     probability: float
+
+
+class Entry(NamedTuple):
+    """A document of the corpus."""
+
+    document: int
+    name: str
+    num_tokens: int
 
 
 class Hit(NamedTuple):
@@ -95,11 +105,23 @@ class Index:
             raise NgmError(f"the index {self.path} was made with another tokenizer than that of {model}")
 
     def encode(self, phrase: str | Ids) -> Ids:
-        """A text's token ids. Ids pass through."""
-        return encode(self.tokenizer, phrase) if isinstance(phrase, str) else phrase
+        """A text's token ids; of two forms, the one that is commoner in the corpus. Ids pass through."""
+        forms = self._forms(phrase)
+        return forms[0] if len(forms) == 1 else max(forms, key=self.count)
 
-    def decode(self, ids: Ids) -> str:
-        return self.tokenizer.decode([int(id_) for id_ in ids], skip_special_tokens=False)
+    def decode(self, ids: Ids, *, inside: bool = False) -> str:
+        """The whole characters that ids spell. `inside` keeps a first space, for ids that follow others."""
+        return decoding.decode(self.tokenizer, [int(id_) for id_ in ids], inside=inside)
+
+    def spell(self, token: int) -> str:
+        """One token as it stands inside a text. A part of a character is written as <0xE7>."""
+        return decoding.spell_token(self.tokenizer, int(token))
+
+    def documents(self) -> list[Entry]:
+        """Every document, in reading order."""
+        starts, names = self._documents
+        lengths = (np.diff(starts) - 1).tolist()
+        return [Entry(number, name, lengths[number]) for number, name in enumerate(names)]
 
     def tokens(self) -> NDArray[np.int32]:
         """The corpus in reading order, as a new array: `[S, *document, S, *document, ..., S]`.
@@ -118,12 +140,24 @@ class Index:
 
     def count(self, phrase: str | Ids) -> int:
         """Occurrences inside documents, overlapping ones included. The empty phrase counts the tokens."""
-        key = self._suffixes.key(self.encode(phrase))
+        if isinstance(phrase, str):
+            return sum(map(self.count, self._forms(phrase)))
+        key = self._suffixes.key(phrase)
         return len(self._suffixes.find(key)) if key else self.num_tokens
+
+    def count_spaced(self, text: str) -> int:
+        """The occurrences that `count` misses because their first token starts with a space."""
+        spaced = list(self.encode(" " + text))
+        is_counted = any(ends_with(spaced, list(form)) for form in self._forms(text))
+        return 0 if is_counted else self.count(spaced)
 
     def count_batch(self, phrases: Sequence[str | Ids]) -> NDArray[np.int64]:
         """`count` for many phrases, of any lengths, searched together."""
-        counts = self._suffixes.count_each([self.encode(phrase) for phrase in phrases])
+        if any(isinstance(phrase, str) for phrase in phrases):
+            forms = [self._forms(phrase) for phrase in phrases]
+            firsts = np.cumsum([0, *map(len, forms[:-1])])
+            return np.add.reduceat(self.count_batch([ids for each in forms for ids in each]), firsts)
+        counts = self._suffixes.count_each(cast(Sequence[Ids], phrases))
         return np.minimum(counts, self.num_tokens)  # only the empty phrase has more rows
 
     def next(self, context: str | Ids, n: int | None = None) -> Next:
@@ -153,7 +187,7 @@ class Index:
         """`next` for each context."""
         return [self.next(context, n) for context in contexts]
 
-    def sample(self, ids: Ids, max_length: int, most: int) -> Sample:
+    def sample(self, ids: Ids, max_length: int, most: int) -> Followers:
         """A fast, bounded `next`: it reads `max_length` ids, and at `most` so many spaced occurrences."""
         suffixes = self._suffixes
         key = suffixes.key(ids[-max_length:])
@@ -162,18 +196,20 @@ class Index:
             taken = min(len(rows), most)
             followers = suffixes.followers_at(rows.start + np.arange(taken) * len(rows) // taken)
             if len(followers := followers[followers != self.vocab_size]):
-                return Sample(length, len(rows) * len(followers) // taken, followers)
+                return Followers(length, len(rows) * len(followers) // taken, followers)
             length, rows = suffixes.widen(key, rows)
-        return Sample(0, 0, np.empty(0, np.uint32))
+        return Followers(0, 0, np.empty(0, np.uint32))
 
     def probabilities(self, context: str | Ids, continuation: str | Ids, n: int | None = None) -> list[Step]:
         """Each token of a continuation in turn, with the probability that `next` gives it."""
         before = list(self.encode(context))
         if isinstance(context, str) and isinstance(continuation, str):
-            # A token can span the join, and some tokenizers put a space before a text of its own.
-            ids = list(self.encode(context + continuation))
-            while ids[: len(before)] != before:
-                before.pop()
+            # A token can span the join, so the whole is encoded, in the form that the context has.
+            forms = sorted(self._forms(context + continuation), key=self.count, reverse=True)
+            ids = list(max(forms, key=lambda form: _shared(before, form)))
+            del before[_shared(before, ids) :]
+        elif isinstance(continuation, str) and before and self._adds_space:
+            ids = [*before, *encode_inside(self.tokenizer, continuation)]
         else:
             ids = [*before, *self.encode(continuation)]
         steps = []
@@ -197,21 +233,35 @@ class Index:
 
     def search(self, phrase: str | Ids, limit: int = 10, margin: int = 12) -> Found:
         """The first `limit` documents that hold a phrase, each with `margin` tokens on either side of it."""
-        ids = self.encode(phrase)
-        if not len(ids):
+        forms, suffixes = self._forms(phrase), self._suffixes
+        if not (length := max(map(len, forms))):
             raise NgmError("the phrase to search for is empty")
         starts, names = self._documents
-        positions = np.sort(self._positions(self._suffixes.find(self._suffixes.key(ids)))) - len(ids)
+        found = [self._positions(suffixes.find(suffixes.key(ids))) - len(ids) for ids in forms]
+        positions = np.sort(np.concatenate(found))
         firsts = positions.searchsorted(starts)
         documents = np.flatnonzero(np.diff(firsts))
         hits = []
         for number in documents[:limit].tolist():
             start, end, at = int(starts[number]), int(starts[number + 1]) - 1, int(positions[firsts[number]])
-            snippet = self.decode(self._slice(max(start, at - margin), min(end, at + len(ids) + margin)))
+            around = self._slice(max(start, at - margin), min(end, at + length + margin))
+            snippet = self.decode(around, inside=at - margin > start)
             hits.append(
                 Hit(number, names[number], int(firsts[number + 1] - firsts[number]), at - start, snippet)
             )
         return Found(len(positions), len(documents), hits)
+
+    def _forms(self, phrase: str | Ids) -> Sequence[Ids]:
+        """The ids that a phrase has in the corpus. A tokenizer that adds a space may give two forms."""
+        if not isinstance(phrase, str):
+            return [phrase]
+        if self._adds_space:
+            return spaced_and_bare(self.tokenizer, phrase)
+        return [encode(self.tokenizer, phrase)]
+
+    @functools.cached_property
+    def _adds_space(self) -> bool:
+        return adds_space(self.tokenizer)
 
     @functools.cached_property
     def _documents(self) -> tuple[NDArray[np.int32], list[str]]:
@@ -238,3 +288,9 @@ class Index:
         tokens, counts = followers[commonest].astype(np.int64), counts[commonest]
         tokens.flags.writeable = counts.flags.writeable = False  # they may be handed out again
         return tokens, counts
+
+
+def _shared(first: Ids, second: Ids) -> int:
+    """How many ids the two have in common at their start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

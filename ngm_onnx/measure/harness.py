@@ -14,6 +14,7 @@ from ngm_onnx.measure.scoring import Scorer
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.generate import Generator
 from ngm_onnx.runtime.runner import Runner
+from ngm_onnx.text.phrases import adds_space
 
 _UNSTATED_CONTEXT = 2048
 
@@ -51,7 +52,7 @@ class OnnxLM(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         special = self._raw if add_special_tokens is None else add_special_tokens
-        return self._chat.tokenizer.encode(string, add_special_tokens=special).ids
+        return self._chat.tokenize(string, special)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -77,6 +78,8 @@ class OnnxLM(TemplateLM):
         for index in sorted(range(len(requests)), key=lambda index: -len(prompts[index])):
             alike[repr(requests[index].args[1])].append(index)
         size = self._batch_size
+        # A reply starts a text of its own, so a space that the tokenizer adds there is no part of it.
+        added = " " if not self._raw and adds_space(self._chat.tokenizer) else ""
         batches = [group[at : at + size] for group in alike.values() for at in range(0, len(group), size)]
         for number, batch in enumerate(progress("generating", batches)):
             settings = normalize_gen_kwargs(requests[batch[0]].args[1] | self._overrides, 256)
@@ -92,7 +95,7 @@ class OnnxLM(TemplateLM):
                 seed=self._seed * len(batches) + number,
             )
             for index, result in zip(batch, results, strict=True):
-                texts[index] = result.text
+                texts[index] = result.text.removeprefix(added)
         return texts
 
     def _continuation(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:

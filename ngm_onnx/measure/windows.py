@@ -12,8 +12,9 @@ from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.progress import progress
+from ngm_onnx.text.chat import Chat
 from ngm_onnx.text.documents import read_documents
-from ngm_onnx.text.tokens import Tokenizer, encode, load_tokenizer, tokenize_documents
+from ngm_onnx.text.tokens import tokenize_documents
 
 Texts = StrPath | Iterable[StrPath]
 
@@ -50,13 +51,13 @@ def sample_windows(
     if window < 2 or max_tokens < 0 or max_tokens == 1 or seed < 0:
         raise NgmError("the window must be 2 or more, max-tokens 0 or at least 2, and the seed 0 or more")
     files = ModelFiles.find(model)
-    tokenizer = load_tokenizer(files.folder)
+    chat, documents = Chat(files.folder), read_documents(texts, fields, tokenizer=files.folder)
     stride = min(window - 1, (context_length(files) or window) - 1, max_tokens or window)
-    lead, rng = _start_token(tokenizer), np.random.default_rng(seed)
+    lead, rng = _start_token(chat), np.random.default_rng(seed)
     kept: list[tuple[float, int, np.ndarray]] = []  # a heap by lot, with each window's place in the text
     held = total = left_out = 0
     with progress("reading", unit="tokens") as bar:
-        for document in tokenize_documents(read_documents(texts, fields), tokenizer):
+        for document in tokenize_documents(documents, chat.tokenizer):
             parts = [document]
             for corpus in corpora:
                 parts = [new for part in parts for new in corpus.new_parts(part)]
@@ -81,7 +82,8 @@ def sample_windows(
 
 def _cut(document: np.ndarray, lead: np.ndarray, stride: int) -> Iterator[np.ndarray]:
     """Windows that score each token once. Each starts with `lead` or else with the last token before it."""
-    ids = np.concatenate([lead, document])
+    has_lead = np.array_equal(document[: len(lead)], lead)  # as from a chat template
+    ids = document if has_lead else np.concatenate([lead, document])
     for start in range(0, len(ids) - 1, stride):
         yield np.concatenate([lead, ids[start + len(lead) : start + stride + 1]])
 
@@ -99,7 +101,7 @@ def halves(windows: Sequence[np.ndarray], seed: int) -> tuple[list[np.ndarray], 
     return [pieces[i] for i in order[:cut]], [pieces[i] for i in sorted(order[cut:])]
 
 
-def _start_token(tokenizer: Tokenizer) -> np.ndarray:
+def _start_token(chat: Chat) -> np.ndarray:
     """The token that the tokenizer puts before a text, if any: such a model needs it in every window."""
-    plain, marked = encode(tokenizer, "a"), tokenizer.encode("a", add_special_tokens=True).ids
+    plain, marked = chat.tokenize("a", add_special_tokens=False), chat.tokenize("a", add_special_tokens=True)
     return np.array(marked[:1] if marked[:1] != plain[:1] else [], np.int64)

@@ -10,11 +10,12 @@ import numpy as np
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
-from ngm_onnx.runtime.chat import Chat, Prompt, TextStream
 from ngm_onnx.runtime.drafting import Drafter
 from ngm_onnx.runtime.guessing import Guesser
 from ngm_onnx.runtime.runner import Decoding, Runner
 from ngm_onnx.runtime.sampling import Sampling
+from ngm_onnx.text.chat import Chat, Prompt
+from ngm_onnx.text.decoding import TextStream
 
 _PREFILL_CHUNK = 256
 
@@ -53,7 +54,7 @@ class Generator:
         self.runner = model if isinstance(model, Runner) else Runner(model, device)
         if self.runner.takes_embeddings:
             raise NgmError("this decoder takes inputs_embeds; run it in the app that makes them")
-        self.chat = Chat(self.runner.files)
+        self.chat = Chat(self.runner.files.folder)
         if corpus is not None:
             corpus.check_tokenizer(self.runner.files.folder)
         self._drafter = Drafter(Guesser(corpus))
@@ -98,7 +99,8 @@ class Generator:
         for prompt, rng in zip(prompts, np.random.default_rng(seed).spawn(len(prompts)), strict=True):
             ids = self._checked(self.chat.encode(prompt, raw))
             room = (self.runner.context_length or len(ids) + max_new_tokens) - len(ids) + 1
-            stream = TextStream(self.chat.tokenizer, stop_texts, None if rows else on_text)
+            continued = [] if self.chat.is_templated(prompt, raw) else ids
+            stream = TextStream(self.chat.tokenizer, stop_texts, None if rows else on_text, continued)
             result = Generation(
                 prompt_tokens=len(ids), stop_reason="context" if room < max_new_tokens else "length"
             )

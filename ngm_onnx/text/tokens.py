@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath, read_json
-from ngm_onnx.text.documents import Document
+from ngm_onnx.text.files import Document
 
 Tokenizer: TypeAlias = Any
 """A `tokenizers.Tokenizer` or, from tokenizers 1.0 on, a `CompiledTokenizer`. Both encode and decode."""

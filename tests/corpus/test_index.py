@@ -191,12 +191,24 @@ def test_the_verbs(tmp_path, word_tokenizer, capsys):
 
     text, built = run("build", texts, "--tokenizer", tokenizer, "-o", index, "--field", "q,a", "--force")
     assert (built["num_documents"], built["num_tokens"], len(built["skipped"])) == (3, 11, 1)
-    assert "11 tokens" in text
+    assert built["by_suffix"] == [
+        {"suffix": ".jsonl", "files": 1, "num_tokens": 7},
+        {"suffix": ".txt", "files": 1, "num_tokens": 4},
+    ]
+    assert built["largest"][0] == {"name": str(texts / "a.jsonl"), "num_tokens": 7}
+    assert built["skipped_by_reason"] == {"not text": built["skipped"]}
+    assert all(words in text for words in ("11 tokens", ".jsonl  1 files  7 tokens", "not text  1"))
+
+    text, listed = run("list", index)
+    names = [f"{texts / 'a.jsonl'}:1", f"{texts / 'a.jsonl'}:2", str(texts / "b.txt")]
+    assert Index(index).documents() == list(zip(range(3), names, [3, 4, 4], strict=True))
+    assert listed["documents"][2] == {"document": 2, "name": names[2], "num_tokens": 4}
+    assert text.splitlines()[0] == f"3 tokens  {names[0]}"
     assert run("count", index, "w1 w2") == ("3\n", {"count": 3, "token_ids": [1, 2]})
 
     text, found = run("next", index, "w9 w1 w2", "--top", 1, "--continuation", " w3 w6")
     assert (found["matched_length"], found["count"], found["distinct"]) == (2, 3, 2)
-    assert found["next"] == [{"token_id": 3, "token": "w3", "count": 2, "probability": 2 / 3}]
+    assert found["next"] == [{"token_id": 3, "token": " w3", "count": 2, "probability": 2 / 3}]
     assert found["probability"] == 2 / 3
     assert "0.6667" in text
     assert run("next", index, "w9 w1 w2", "--n", 4)[1]["next"] == []

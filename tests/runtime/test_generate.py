@@ -5,14 +5,15 @@ import json
 import numpy as np
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ngm_onnx
 from ngm_onnx import Generator, NgmError
 from ngm_onnx.runtime import generate
-from ngm_onnx.runtime.chat import TextStream
 from ngm_onnx.runtime.sampling import Sampling
+from ngm_onnx.text.decoding import TextStream
 from tests.parity import FP32, IDS, ROWS, assert_parity, expected, transformed
+from tests.zoo.architectures import VOCABULARY
 
 FORMS = [
     ("qwen3", "optimum"),
@@ -65,7 +66,7 @@ def test_the_chat_template_is_applied_as_transformers_does(zoo, llama):
 def test_streaming_gives_the_text_and_never_half_a_character(llama):
     pieces = []
     result = llama.generate("Hello", max_new_tokens=60, stop_ids=(), on_text=pieces.append)
-    assert "".join(pieces) == result.text == llama.chat.tokenizer.decode(result.token_ids)
+    assert "".join(pieces) == result.text == llama.chat.tokenizer.decode(result.token_ids).rstrip("\ufffd")
     assert len(pieces) > 5
 
     text, pieces = "naïve 世界 🙂 end", []
@@ -74,14 +75,16 @@ def test_streaming_gives_the_text_and_never_half_a_character(llama):
     assert stream.finish() == "".join(pieces) == "naïve 世界 "
 
 
-def test_streaming_with_a_tokenizer_that_falls_back_to_bytes():
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256, "▁": 257}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder, pieces = decoders.Sequence(steps), []
-    stream = TextStream(tokenizer, ["\n\n"], pieces.append)
-    assert any(stream.add(token) for token in [256, 257, *"猫咪睡觉".encode(), 256, *"\n😀\n\nb".encode()])
-    assert stream.finish() == "".join(pieces) == "a 猫咪睡觉 a\n😀"
+def test_a_raw_continuation_keeps_its_first_space_and_a_reply_has_none(zoo, tmp_path):
+    graph = zoo.copy("llama", "optimum", tmp_path / "model")
+    tokenizer = Tokenizer(models.WordLevel({f"▁w{id_}": id_ for id_ in range(VOCABULARY)}, "▁w0"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.save(str(graph.with_name("tokenizer.json")))
+    generator, pieces = Generator(graph), []
+    raw = generator.generate("w5 w6", raw=True, max_new_tokens=3, stop_ids=(), on_text=pieces.append)
+    assert "w5 w6" + "".join(pieces) == "w5 w6" + raw.text == tokenizer.decode([5, 6, *raw.token_ids])
+    reply = generator.generate("w5 w6", max_new_tokens=3, stop_ids=())
+    assert reply.text == tokenizer.decode(reply.token_ids)
 
 
 def test_stop_tokens_come_from_the_folder(zoo, tmp_path, llama):
@@ -90,7 +93,7 @@ def test_stop_tokens_come_from_the_folder(zoo, tmp_path, llama):
     graph.with_name("generation_config.json").write_text(json.dumps({"eos_token_id": [999, free[4]]}))
     result = ngm_onnx.generate(graph, IDS, max_new_tokens=8)
     assert (result.token_ids, result.stop_reason) == (free[: free.index(free[4]) + 1], "stop")
-    assert result.text == llama.chat.tokenizer.decode(result.token_ids[:-1])
+    assert result.text == llama.chat.tokenizer.decode(result.token_ids[:-1]).rstrip("\ufffd")
 
 
 def test_the_context_is_never_overrun(zoo):

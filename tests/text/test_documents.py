@@ -5,18 +5,9 @@ import random
 import pytest
 
 from ngm_onnx import NgmError, read_documents
-from ngm_onnx.text import documents as texts
+from ngm_onnx.text import files as texts
 
 LINES = '{"question": "Où est 東京?", "answer": "Жил\u2028шёл"}\n{"question": "b", "answer": 4}\n'
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content, fields=None):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [document.text for document in read_documents([tmp_path / name], fields)]
-
-    return read
 
 
 @pytest.mark.parametrize("block_bytes", [3, 1 << 20])
@@ -80,21 +71,6 @@ def test_limits(read, monkeypatch):
     for name, content in [("a.txt", LINES), ("a.gz", gzip.compress(b"a" * 99)), ("a.jsonl", LINES)]:
         with pytest.raises(NgmError, match="limit of 10 bytes"):
             read(name, content)
-
-
-def test_a_folder_is_sorted_and_says_what_it_skips(tmp_path, caplog):
-    wanted = {"a/z.py": b"1", "b.txt": b"2", "c.jsonl": b'{"text": "3"}'}
-    others = {".git/HEAD": b"x", "env/pyvenv.cfg": b"x", "logo.png": b"\0", "old.txt": b"\xe9"}
-    for name, content in reversed((wanted | others).items()):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    (tmp_path / "self").symlink_to(tmp_path / "self")
-    skipped = []
-    assert [document.text for document in read_documents(tmp_path, skipped=skipped)] == ["1", "2", "3"]
-    for name, reason in zip([".git", "loop", "env", "logo.png", "old.txt", "self"], skipped, strict=True):
-        assert name in reason
-        assert name in caplog.text
 
 
 def test_a_missing_path_is_refused_before_any_is_read(tmp_path):
