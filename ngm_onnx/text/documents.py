@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ngm_onnx.errors import NgmError, naming_extras
 from ngm_onnx.folders import StrPath
 from ngm_onnx.text import markup, records, rich
-from ngm_onnx.text.fields import Render, contents
+from ngm_onnx.text.fields import NO_TEXT_FIELD, Render, contents
 from ngm_onnx.text.files import Document, read_text, suffix_of
 from ngm_onnx.text.secrets import secret_in
 from ngm_onnx.text.skips import Skip, Unreadable, describe
@@ -68,7 +68,12 @@ class _Reader(NamedTuple):
         return suffix_of(path) in records.SUFFIXES
 
     def read(self, source: Source) -> Iterator[Document]:
-        for name, text in self._documents(source.path) if source.named else self._all_or_none(source.path):
+        documents = self._documents(source.path) if source.named else self._all_or_none(source.path)
+        if documents is None:
+            return
+        is_empty = True
+        for name, text in documents:
+            is_empty = False
             if not source.named and (secret := secret_in(text)):
                 self.skips.append(Skip(f"{name} holds {secret}", "credentials"))
                 continue
@@ -76,8 +81,10 @@ class _Reader(NamedTuple):
             if cut := len(text) - len(kept):
                 self.skips.append(Skip(f"{name}: {cut:,} characters of base64; the rest is taken", "base64"))
             yield Document(name, kept)
+        if is_empty:
+            self.skips.append(Skip(f"{source.path} has no record with text in it", NO_TEXT_FIELD))
 
-    def _all_or_none(self, path: Path) -> Iterable[Document]:
+    def _all_or_none(self, path: Path) -> Iterable[Document] | None:
         try:
             if not self.has_records(path):
                 return list(self._documents(path))
@@ -90,7 +97,7 @@ class _Reader(NamedTuple):
             if suffix_of(path) not in (*rich.READERS, ".parquet"):
                 raise
             self.skips.append(Skip(f"{path} needs {error.name}", "needs the 'documents' extra"))
-        return []
+        return None
 
     def _documents(self, path: Path) -> Iterator[Document]:
         suffix = suffix_of(path)

@@ -12,6 +12,7 @@ from ngm_onnx.text.skips import Unreadable
 BINARY = (".pdf", ".docx")
 
 _LAID_OUT = ("table", "tr", "td", "th", "caption", "ul", "ol", "li", "dt", "dd", "section", "summary")
+_END_OF_PAGE = re.compile(r"</(body|html)\s*>", re.IGNORECASE)  # a browser reads on after it, and lxml stops
 _HYPHEN_AT_A_LINE_END = re.compile("[\x02\ufffe]")  # as PDFium marks it
 
 
@@ -41,7 +42,7 @@ def _visible_text(page: str) -> str:
     if not page.strip():
         return ""
     parser = lxml.html.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
-    tree = lxml.html.document_fromstring(page.encode(), parser)
+    tree = lxml.html.document_fromstring(_END_OF_PAGE.sub("", page).encode(), parser)
     if fatal := parser.error_log.filter_from_fatals():  # the rest of the page would be lost
         raise ValueError(fatal[0].message)
     for unseen in tree.xpath("//svg | //template"):

@@ -13,6 +13,8 @@ from ngm_onnx.text.skips import Unreadable
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_TO_THE_HEADER = 50
+_REMARKS = ("#", "sep=", "```")
+_FOOTERS = ("total", "grand total", "```")
 
 
 class _Header(NamedTuple):
@@ -42,7 +44,8 @@ def read_table(path: Path, fields: Sequence[str] | None) -> Iterator[tuple[int, 
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise csv.Error(f"more cells than the header's {len(names)}")
             values = {field: cell for field, at in header.columns.items() for cell in cells[at : at + 1]}
-            if any(cell.strip() for cell in values.values()) and _names(cells) != names:
+            is_footer = _name("".join(values.values())) in _FOOTERS
+            if any(cell.strip() for cell in values.values()) and not is_footer and _names(cells) != names:
                 yield line, {field: cell for field, cell in values.items() if cell}
             line = header.last_line + rows.line_num + 1
     except csv.Error as error:
@@ -53,27 +56,36 @@ def read_table(path: Path, fields: Sequence[str] | None) -> Iterator[tuple[int, 
 
 
 def _find_header(path: Path, top: list[str], fields: Sequence[str] | None) -> _Header:
-    """The separator is the one that gives a header with the fields in it, and the widest such."""
-    headers, widest = [], list[str]()
-    for separator in _SEPARATORS:
-        rows, is_first = csv.reader(top, delimiter=separator), True
-        for cells in rows:
-            names = _names(cells)
-            # Further down, a lone cell that reads "text" is more likely some text than a header.
-            if (columns := _columns(names, fields)) and (is_first or len(names) > 1):
-                if any(names.count(names[at]) > 1 for at in columns.values()):
-                    raise Unreadable(f"{path}, line {rows.line_num}: two columns have the text's name")
-                # With one column there is no telling which characters its writer would have quoted.
-                used = separator if len(cells) > 1 else _NO_SEPARATOR
-                headers.append(_Header(rows.line_num, cells, used, columns))
-                break
-            is_first = is_first and not names
-            widest = max(widest, [cell.strip() for cell in cells if cell.strip()], key=len)
-            if sum(map(bool, names)) > 1 and not cells[0].startswith("#"):  # no title, so the header
-                break
-    if not headers:
-        raise Unreadable(f"{path}: {NoTextField(fields, widest)}", NO_TEXT_FIELD)
-    return max(headers, key=lambda header: len(header.cells))
+    """The separator is the one that gives a header with the fields in it; then the first, and the widest."""
+    candidates = [header for separator in _SEPARATORS for header in _headers(top, separator, fields)]
+    if not candidates:
+        raise Unreadable(f"{path} has no header row", NO_TEXT_FIELD)
+    header = max(
+        candidates, key=lambda it: (bool(it.columns), len(it.cells) > 1, -it.last_line, len(it.cells))
+    )
+    names = _names(header.cells)
+    if not header.columns:
+        present = [cell.strip() for cell in header.cells if cell.strip()]
+        raise Unreadable(f"{path}: {NoTextField(fields, present)}", NO_TEXT_FIELD)
+    if any(names.count(names[at]) > 1 for at in header.columns.values()):
+        raise Unreadable(f"{path}, line {header.last_line}: two columns have the text's name")
+    # With one column there is no telling which characters its writer would have quoted.
+    return header if len(header.cells) > 1 else header._replace(separator=_NO_SEPARATOR)
+
+
+def _headers(top: list[str], separator: str, fields: Sequence[str] | None) -> Iterator[_Header]:
+    """The rows that may be the header, down to the first full one. Titles have one cell, or gaps."""
+    rows, is_first = csv.reader(top, delimiter=separator), True
+    for cells in rows:
+        names = _names(cells)
+        columns = _columns(names, fields)
+        if not names or (names[0].startswith(_REMARKS) and not columns):
+            continue
+        if is_first or len(names) > 1:  # further down, a lone cell that reads "text" is some text
+            yield _Header(rows.line_num, cells, separator, columns)
+        if len(names) > 1 and all(names[1:]):
+            return
+        is_first = False
 
 
 def _columns(names: list[str], fields: Sequence[str] | None) -> dict[str, int]:

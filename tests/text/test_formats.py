@@ -18,7 +18,8 @@ BASE64 = base64.b64encode(random.Random(0).randbytes(400)).decode()
 HTML = f"""<?xml version="1.0"?><!DOCTYPE html><html><head><style>p {{}}</style></head><body>
 <script>go()</script><!-- note --><h1>Caf&eacute;</h1><p>One <b>w</b>ord
   <a href="there">here</a>.<img src="data:image/png;base64,{BASE64}"></p><svg><text>axis</text></svg>
-<ul><li>item</li></ul><table><tr><td>left</td><td>right</td></tr></table><pre>if a:\n    b</pre>"""
+<ul><li>item</li></ul><table><tr><td>left</td><td>right</td></tr></table></body></html>
+<pre>if a:\n    b</pre>"""
 
 
 def table(separator=",", **options):
@@ -81,6 +82,7 @@ RECORDS = {
     "hint.csv": "sep=;\r\n" + table(";", quoting=csv.QUOTE_ALL),
     "titled.csv": '"Notes, 2024",\r\n,\r\n' + table() + ",\r\n\r\n",
     "joined.csv": table() + "id,Text\r\n",
+    "grouped.csv": "# exported, today\nKeys,,Values\n" + table() + "3,Total",
     "tabs.tsv": table("\t"),
     "array.json": json.dumps([{"id": "x", "text": text} for text in TEXTS], indent=1),
     "one-line.json": json.dumps([{"text": text} for text in TEXTS]),
@@ -100,6 +102,12 @@ def test_rows_are_named_by_their_first_line(write):
     assert [name for name, _ in read_documents(path)] == [f"{path}:{line}" for line in (2, 3, 6)]
 
 
+def test_a_column_with_no_text_is_reported(read):
+    skipped = []
+    assert read("a.csv", "id,text\n1,\n", skipped=skipped) == []
+    assert "a.csv has no record with text" in skipped[0]
+
+
 def test_chosen_fields_keep_their_order(read):
     assert read("a.csv", 'q, a\n1, "2, 3"\n4', ["a", "q"]) == ["2, 3\n1", "4"]
     assert read("a.csv", "text\none, two") == ["one, two"]
@@ -115,6 +123,7 @@ def test_chosen_fields_keep_their_order(read):
     [
         ("a.csv", "id;body\n1;text", r"--field from \['id', 'body'\]"),
         ("a.csv", "no header\ntext\nmore", "cannot tell"),
+        ("a.tsv", "id\tbody\n1\ta, b, c, d", r"--field from \['id', 'body'\]"),
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "id,text\n1,a\n2,b, c", "line 3: more cells"),
         ("a.tsv", 'id\ttext\n1\t"open\n2\tb', "line 2: unexpected end"),
