@@ -92,7 +92,7 @@ class Index:
     @property
     def num_bytes(self) -> int:
         """The size on disk."""
-        return sum(file.stat().st_size for file in self.path.iterdir())
+        return sum((self.path / name).stat().st_size for name in (layout.HEADER, *layout.FILES))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

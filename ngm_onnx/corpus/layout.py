@@ -19,6 +19,7 @@ ORDER = "order.bin"
 STARTS = "starts.bin"
 NAMES = "names.json.gz"
 TOKENIZER = "tokenizer.json"
+FILES = (TOKENS, ORDER, STARTS, NAMES, TOKENIZER)
 
 MAX_TOKENS = 700_000_000
 """Separators included. At three bytes a token, this keeps every byte offset below 2**31."""
@@ -64,9 +65,7 @@ class Header:
         return header
 
     def _checksums(self, folder: Path) -> dict[str, int]:
-        files = {
-            name: zlib.crc32(mapped(folder / name)) for name in (TOKENS, ORDER, STARTS, NAMES, TOKENIZER)
-        }
+        files = {name: zlib.crc32(mapped(folder / name)) for name in FILES}
         return {HEADER: zlib.crc32(json.dumps(dataclasses.astuple(self)).encode()), **files}
 
 

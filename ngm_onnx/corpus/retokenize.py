@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.folders import StrPath, read_json
-from ngm_onnx.text.documents import Document
+from ngm_onnx.text.files import Document
 from ngm_onnx.text.tokens import find_tokenizer, load_tokenizer, tokenize_documents
 
 _SPLITTING_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "model")
@@ -27,7 +28,8 @@ def in_ids_of(model: StrPath, index: Index) -> Iterator[Index]:
         yield index
         return
     stored = split_documents(index.tokens(), index.vocab_size)
-    texts = (Document(f"document {number}", index.decode(ids)) for number, ids in enumerate(stored))
+    decode = partial(index.tokenizer.decode, skip_special_tokens=False)
+    texts = (Document(f"document {number}", decode(ids.tolist())) for number, ids in enumerate(stored))
     again = list(tokenize_documents(texts, load_tokenizer(model)))
     if all(map(np.array_equal, stored, again)):
         yield index
