@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 import ngm_onnx
 from ngm_onnx import NgmPass, NgmSettings, Runner, Splice
-from ngm_onnx.measure.perplexity import score_windows
+from ngm_onnx.measure.eval.perplexity import score_windows
 from ngm_onnx.measure.scoring import perplexity_of
 from ngm_onnx.measure.statistics import Difference, over_tokens
 from ngm_onnx.measure.windows import sample_windows

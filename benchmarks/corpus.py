@@ -10,10 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import ngm_onnx
-from ngm_onnx.corpus.tables import MAX_CONTINUATIONS, MAX_LENGTH
-from ngm_onnx.measure import corpus_fit
-from ngm_onnx.measure.perplexity import score_windows
-from ngm_onnx.measure.scoring import Scorer
+from ngm_onnx.measure.eval.perplexity import score_windows
 from ngm_onnx.measure.statistics import over_tokens
 from ngm_onnx.measure.windows import sample_windows
 
@@ -22,7 +19,6 @@ FILES = {
     "WikiText-2": ("wikitext2-valid.txt", "wikitext2-test.txt"),
 }
 TOKENS, WINDOW = 15_000, 512
-CAPS = {"with the caps": (MAX_LENGTH, MAX_CONTINUATIONS), "with no caps": (WINDOW, 10**9)}
 
 
 def main(data: Path, model: Path, scratch: Path) -> None:
@@ -52,17 +48,6 @@ def main(data: Path, model: Path, scratch: Path) -> None:
             for text in texts:
                 report(name, text, label, score_windows(runner, windows[text], label).losses)
         print(tuned.corpus, file=sys.stderr)
-        # Outside the graph, with each variant's weights fitted to the judged text itself.
-        seen: dict[str, list[corpus_fit.Observations]] = {label: [] for label in CAPS}
-        for ids in windows[name]:
-            logits = np.concatenate(list(Scorer(base).logits(ids)))
-            for label, caps in CAPS.items():
-                seen[label].append(corpus_fit.observe(index, ids, logits, caps))
-        for label, observed in seen.items():
-            best = corpus_fit.fit(observed)
-            report(
-                name, name, f"best {label}", np.concatenate([corpus_fit.losses(o, best) for o in observed])
-            )
 
 
 if __name__ == "__main__":

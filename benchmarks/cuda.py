@@ -16,7 +16,7 @@ import onnxruntime as ort
 import ngm_onnx
 from ngm_onnx.cli import bench, verify
 from ngm_onnx.cli.shared import integers
-from ngm_onnx.decoder.memory import remove_memory
+from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.measure.bench.work import Case, Work
 from ngm_onnx.runtime import providers
 

@@ -13,7 +13,7 @@ from scipy import optimize, special
 from workloads import prompts
 
 import ngm_onnx
-from ngm_onnx.runtime.guessing import Guesser, spell
+from ngm_onnx.generation.guessing import Guesser, spell
 
 
 def fit(answers: list[tuple[list[int], list[int]]], corpus: ngm_onnx.Index) -> np.ndarray:

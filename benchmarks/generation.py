@@ -17,7 +17,7 @@ from workloads import TARGETS, prompts
 import ngm_onnx
 from ngm_onnx.cli.shared import table
 from ngm_onnx.decoder.files import ModelFiles
-from ngm_onnx.measure.timing import Ratio
+from ngm_onnx.measure.bench.timing import Ratio
 from ngm_onnx.progress import progress
 from ngm_onnx.text.chat import Chat
 
@@ -38,8 +38,7 @@ class Run(NamedTuple):
 Side = Callable[[list[int], int], Run]
 
 
-def ours(generator: ngm_onnx.Generator, ids: list[int], most: int, *, fresh: bool = True, **options) -> Run:
-    if fresh:  # no help from the answers to earlier prompts
+def ours(generator: ngm_onnx.Generator, ids: list[int], most: int, **options) -> Run:
     result = generator.generate(ids, max_new_tokens=most, **options)
     return Run(result.token_ids, result.prefill_seconds, result.decode_seconds)
 

@@ -15,8 +15,8 @@ from torch.nn import functional
 import ngm_onnx
 from ngm_onnx.cli.shared import integers, table
 from ngm_onnx.measure import reference
+from ngm_onnx.measure.bench.timing import Ratio, Times, one_round, typical_ratio
 from ngm_onnx.measure.bench.work import Case
-from ngm_onnx.measure.timing import Ratio, Times, one_round, typical_ratio
 
 BLOCKS = 6
 

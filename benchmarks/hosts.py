@@ -13,7 +13,7 @@ from generation import Run, Side, load_in_turn, on_every_core, ours, timed_gener
 import ngm_onnx
 from ngm_onnx.cli.shared import integers
 from ngm_onnx.decoder.files import ModelFiles
-from ngm_onnx.measure.timing import Ratio
+from ngm_onnx.measure.bench.timing import Ratio
 from ngm_onnx.text.chat import Chat
 
 

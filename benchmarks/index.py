@@ -21,7 +21,7 @@ from tokengrams import MemmapIndex
 
 from ngm_onnx import Index, build_index_from_ids, read_documents
 from ngm_onnx.cli.shared import table
-from ngm_onnx.measure.timing import Ratio, Times, one_round
+from ngm_onnx.measure.bench.timing import Ratio, Times, one_round
 from ngm_onnx.text.tokens import find_tokenizer, load_tokenizer, tokenize_documents
 
 SEPARATOR = 0xFFFF  # infini-gram's

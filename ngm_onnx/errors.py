@@ -36,6 +36,14 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def check_format(what: str, found: object, newest: int) -> None:
+    """Whatever this or an earlier release stored opens."""
+    if type(found) is not int or not 1 <= found <= newest:
+        raise NgmError(
+            f"{what} has format {found!r}, and this ngm_onnx reads up to {newest}; upgrade ngm_onnx"
+        )
+
+
 def install_command(extras: str) -> str:
     """By name only where a wheel is installed: pip then keeps that, and just adds the extras' libraries."""
     checkout = Path(__file__).parents[1]

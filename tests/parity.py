@@ -1,10 +1,11 @@
 """What the parity tests share: the settings, the inputs, the reference's logits and the comparison."""
 
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from scipy import special
 
 import ngm_onnx
 from ngm_onnx.measure import reference
@@ -20,6 +21,8 @@ FP32, FP16 = 5e-4, 4e-2  # tolerances, on logits that span about ±10
 # ids on both sides of 256.
 IDS = [311, 0, 45, 255, 256, 511, 45, 255, 7, 130, 130, 402, 88, 19, 257, 333, 64, 470, 3, 201]
 ROWS = [IDS[:9], IDS[9:10], IDS[10:15]]
+
+log_softmax = partial(special.log_softmax, axis=-1)
 
 
 def transformed(source, folder, **settings):

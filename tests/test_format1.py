@@ -14,7 +14,7 @@ from scipy.special import log_softmax
 
 import ngm_onnx
 from ngm_onnx import CorpusWeights, NgmSettings, Recipe
-from ngm_onnx.decoder.memory import remove_memory
+from ngm_onnx.decoder.hooks import remove_memory
 from tests.driver import Driver
 from tests.parity import assert_parity
 

@@ -6,7 +6,7 @@ import ngm_onnx
 from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, describe_left_out, given, table, verb
 
 if TYPE_CHECKING:
-    from ngm_onnx.measure.tasks import TaskScore
+    from ngm_onnx.measure.eval.tasks import TaskScore
 
 _COMMON = ("base", "seed", "device")
 _FOR_TEXT = ("fields", "max_tokens", "window")

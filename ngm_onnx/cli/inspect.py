@@ -19,7 +19,7 @@ from ngm_onnx.cli.shared import (
 from ngm_onnx.folders import check_picture
 
 if TYPE_CHECKING:
-    from ngm_onnx.measure.alignment import Alignment
+    from ngm_onnx.measure.inspect.alignment import Alignment
 
 
 def add(verbs: Verbs) -> None:

@@ -13,6 +13,7 @@ from ngm_onnx.cli.shared import (
     table,
     verb,
 )
+from ngm_onnx.passes.settings import GATES
 
 
 def add(verbs: Verbs) -> None:
@@ -26,7 +27,7 @@ def add(verbs: Verbs) -> None:
     parser.add_argument("--layers", type=integers, metavar="1,14", help="0-based; default: 1 and L//2 - 1")
     parser.add_argument("--ngrams", type=integers, metavar="2,3", help="n-gram sizes; default: 2,3")
     parser.add_argument("--scale", type=float, help="default: 0.1")
-    parser.add_argument("--gate", choices=("relu", "signed", "none"), help="default: relu")
+    parser.add_argument("--gate", choices=GATES, help="default: relu")
     parser.add_argument(
         "--recipe", metavar="TOML", help="settings from a file; the options above override it"
     )

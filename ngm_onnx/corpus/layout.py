@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ngm_onnx.errors import NgmError
+from ngm_onnx.errors import NgmError, check_format
 from ngm_onnx.folders import read_json
 
 VERSION = 1
@@ -48,11 +48,7 @@ class Header:
         if not (folder / HEADER).is_file():
             raise NgmError(f"{folder} is not an index: it has no {HEADER}; make one with `index build`")
         fields = read_json(folder / HEADER)
-        if fields.get("version") != VERSION:
-            raise NgmError(
-                f"{folder} has index format {fields.get('version')!r}, and this ngm_onnx reads {VERSION}; "
-                "build it again"
-            )
+        check_format(f"the index {folder}", fields.get("version"), VERSION)
         try:
             header = cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
             for name, checksum in header._checksums(folder).items():

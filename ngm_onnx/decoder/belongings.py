@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ngm_onnx.decoder.config import stated_layer_counts
-from ngm_onnx.decoder.files import ModelFiles, graphs_in
+from ngm_onnx.decoder.files import ModelFiles
 
 _CONFIGS = (
     *("config.json", "genai_config.json", "generation_config.json", "tokenizer_config.json"),
@@ -52,12 +52,11 @@ def side_files(source: ModelFiles) -> set[Path]:
 def companion_graphs(source: ModelFiles) -> set[Path]:
     """The graphs that make a decoder's `inputs_embeds`, and their weights."""
     named, files = _named_in(source, "genai_config.json"), set()
-    for path in set(graphs_in(source.graph.parent)) - {source.graph}:
-        graph = ModelFiles(path, source.folder)
-        model = graph.load()
+    for sibling in source.siblings():
+        model = sibling.load()
         outputs = {value.name for value in model.graph.outputs}
-        if "logits" not in outputs and (path in named or outputs & _FEATURES):
-            files |= {path, *graph.data_files(model)}
+        if "logits" not in outputs and (sibling.graph in named or outputs & _FEATURES):
+            files |= {sibling.graph, *sibling.data_files(model)}
     return files
 
 

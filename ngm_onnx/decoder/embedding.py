@@ -37,11 +37,11 @@ class Embedding:
         return f"{' and '.join(node.op_type for node in self.nodes)} of {self.table.name}"
 
 
-def find_embedding(interface: Interface, body: ir.Graph) -> Embedding:
+def find_embedding(interface: Interface, body: list[ir.Node]) -> Embedding:
     if interface.takes_embeddings:
         embeds = interface.tokens
         return Embedding((embeds,), _known(flow.static_dim(embeds, -1)), flow.dtype_of(embeds))
-    computed = flow.downstream(body, [*interface.inputs.values()])
+    computed = flow.downstream(body, interface.inputs.values())
     lookups = [
         (node, table)
         for node in body
@@ -53,16 +53,16 @@ def find_embedding(interface: Interface, body: ir.Graph) -> Embedding:
     nodes, outputs = [node], tuple(node.outputs)
     if not flow.dtype_of(node.outputs[0]).is_floating_point():
         # ONNX Runtime's optimiser gives each reader a dequantisation of its own.
-        readers = node.outputs[0].consumers()
+        readers = [reader for reader in body if node.outputs[0] in reader.inputs]
         alike = len({(reader.op_type, *reader.inputs) for reader in readers}) == 1
-        if (
-            not alike
-            or readers[0].op_type != "DequantizeLinear"
-            or flow.rank_of(flow.operand(readers[0], 1)) != 0
-        ):
+        if not (alike and _dequantises_by_one_scale(readers[0])):
             raise NgmError("the embedding table is quantised in a way that is not supported")
         nodes, outputs = [node, readers[0]], tuple(reader.outputs[0] for reader in readers)
     return Embedding(outputs, _width(node, table), flow.dtype_of(outputs[0]), tuple(nodes), table)
+
+
+def _dequantises_by_one_scale(node: ir.Node) -> bool:
+    return node.op_type == "DequantizeLinear" and flow.rank_of(flow.operand(node, 1)) == 0
 
 
 def _table_read(node: ir.Node, ids: ir.Value) -> ir.Value | None:

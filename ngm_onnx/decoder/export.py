@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import onnx_ir as ir
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError, first_line, naming_extras
 from ngm_onnx.folders import StrPath, new_folder
+from ngm_onnx.hub import could_be_hub_id
 from ngm_onnx.progress import Remarks
 
 SOURCE_KEY = "ngm_onnx.source"
@@ -24,8 +24,8 @@ def is_exportable(source: StrPath) -> bool:
     path = Path(source)
     if path.exists():
         return (path / "config.json").is_file() and not any(path.rglob("*.[oO][nN][nN][xX]"))
-    looks_local = path.suffix.lower() == ".onnx" or (len(path.parts) > 1 and path.parent.is_dir())
-    return not looks_local and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)) is not None
+    is_in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
+    return could_be_hub_id(source) and not is_in_local_folder
 
 
 def default_folder(source: StrPath, dtype: str = "fp32") -> Path:
@@ -61,13 +61,16 @@ def exported(source: StrPath) -> Iterator[Path]:
     folder = default_folder(source)
     if not folder.exists():
         yield export(source)
-    elif (folder / "model.onnx").is_file() and ModelFiles.find(folder).load().metadata_props.get(
-        SOURCE_KEY
-    ) == str(source):
+    elif _recorded_source(folder) == str(source):
         yield folder
     else:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
             yield export(source, Path(scratch, folder.name))
+
+
+def _recorded_source(folder: Path) -> str | None:
+    has_graph = (folder / "model.onnx").is_file()
+    return ModelFiles.find(folder).load().metadata_props.get(SOURCE_KEY) if has_graph else None
 
 
 def _run_optimum(source: str, folder: Path, dtype: str) -> None:
@@ -89,11 +92,7 @@ def _run_optimum(source: str, folder: Path, dtype: str) -> None:
         except ImportError:
             raise
         except Exception as error:  # Optimum, transformers and the Hub client each raise their own
-            what = (
-                source
-                if Path(source).exists()
-                else f"{source} (no such file or folder, so taken as a Hub id)"
-            )
+            what = source if Path(source).exists() else f"{source} (no such path, so taken as a Hub id)"
             raise NgmError(f"cannot export {what}: {first_line(error)}") from error
         finally:
             logging.disable(logging.NOTSET)

@@ -20,7 +20,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """The decoder's graph, and the folder that holds its configs and tokenizer."""
+    """A graph, and the folder that holds its configs and tokenizer, and maybe other graphs of the model."""
 
     graph: Path
     folder: Path
@@ -35,6 +35,10 @@ class ModelFiles:
         nested = graph.parent.name == "onnx" and not (graph.parent / "config.json").exists()
         has_root = nested and (graph.parent.parent / "config.json").exists()
         return cls(graph, graph.parent.parent if has_root else graph.parent)
+
+    def siblings(self) -> list["ModelFiles"]:
+        """The other graphs that share this folder."""
+        return [ModelFiles(path, self.folder) for path in _graphs_in(self.graph.parent) if path != self.graph]
 
     def config(self, name: str) -> dict[str, Any]:
         """One of the folder's JSON files; empty if there is none."""
@@ -105,12 +109,12 @@ def external_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.ExternalTen
                     yield node.outputs[0], attribute.value
 
 
-def graphs_in(folder: Path) -> list[Path]:
+def _graphs_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if path.suffix.lower() == ".onnx" and not path.is_dir())
 
 
 def _graph_in(folder: Path) -> Path:
-    graphs = graphs_in(folder) or graphs_in(folder / "onnx")
+    graphs = _graphs_in(folder) or _graphs_in(folder / "onnx")
     if not graphs:
         raise NgmError(f"{folder} holds no .onnx file; the export verb makes one from PyTorch weights")
     named = dig(ModelFiles(graphs[0], folder).config("genai_config.json"), "model", "decoder", "filename")

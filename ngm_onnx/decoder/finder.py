@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ngm_onnx.decoder import flow
+from ngm_onnx.decoder import branches, flow
+from ngm_onnx.decoder.attention import is_causal_attention
 from ngm_onnx.decoder.embedding import Embedding, find_embedding
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import has_memory
@@ -15,15 +17,39 @@ from ngm_onnx.decoder.stream import PROJECTIONS, LayerOutput, find_layers
 from ngm_onnx.errors import NgmError, first_line
 
 _HAS_MEMORY = "the model already has an n-gram memory; start from the original"
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ir.passes.PassError, ir.serde.SerdeError)
+_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-@dataclass(frozen=True)
 class Body:
-    """One whole decoder. A merged export has two, with and without a past."""
+    """One whole decoder. Its embedding and its layers are looked for only when they are asked for."""
 
-    graph: ir.Graph
-    embedding: Embedding
-    layers: list[LayerOutput]
+    def __init__(self, interface: Interface, graph: ir.Graph, stated_layers: Mapping[str, int]) -> None:
+        self.graph, self._interface, self._stated_layers = graph, interface, stated_layers
+        # As they are before any pass, which would change what the search sees.
+        self._nodes, self._logits = list(graph), branches.output_in(graph, interface.logits)
+
+    @cached_property
+    def embedding(self) -> Embedding:
+        with well_formed():
+            embedding = find_embedding(self._interface, self._nodes)
+        reads_table = (node for node in self._nodes if embedding.table and embedding.table in node.inputs)
+        if sum(node.op_type.startswith("Gather") for node in reads_table) > 1:
+            raise NgmError(_HAS_MEMORY)
+        return embedding
+
+    @cached_property
+    def layers(self) -> list[LayerOutput]:
+        states = self._interface.states
+        with well_formed():
+            pasts = {state.past for state in states if state.past}
+            layers = find_layers(self._nodes, self.embedding, self._logits, pasts)
+        if any(state.layer >= len(layers) for state in states):
+            raise NgmError(f"the cache is numbered beyond the {len(layers)} layers that the graph shows")
+        for source, count in self._stated_layers.items():
+            if count != len(layers):
+                raise NgmError(f"the graph shows {len(layers)} layers, but {source} says {count}")
+        return layers
 
 
 @dataclass(frozen=True)
@@ -33,10 +59,7 @@ class Decoder:
     model: ir.Model
     interface: Interface
     bodies: list[Body]
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.bodies[0].layers)
+    num_layers: int
 
     @property
     def hidden_size(self) -> int:
@@ -50,19 +73,22 @@ def find_decoder(model: ir.Model, stated_layers: Mapping[str, int] | None = None
             InlinePass()(model)
         model.graph.sort()
         interface = Interface.of(model.graph)
-        if has_memory(model):
+        graphs = branches.bodies(model.graph)
+        if has_memory(model) or any(_shows_memory(interface, graph) for graph in graphs):
             raise NgmError(_HAS_MEMORY)
         if name := next(filter(interface.may_hide_state, interface.inputs), None):
             raise NgmError(
                 f"the input {name!r} may be a cache or a mask, which the memory must follow; they are known "
                 "by the names past_key_values.N.key, past_key_values.N.value and attention_mask"
             )
-        decoder = Decoder(model, interface, [_body(interface, graph) for graph in interface.bodies()])
-    counts = {"its other branch": len(decoder.bodies[-1].layers), **(stated_layers or {})}
-    for source, count in counts.items():
-        if count != decoder.num_layers:
-            raise NgmError(f"the graph shows {decoder.num_layers} layers, but {source} says {count}")
-    return decoder
+        if not interface.states and not all(map(_is_causal, graphs)):
+            raise NgmError("not a decoder: no cache and no causal mask, so this looks like an encoder")
+    stated = dict(stated_layers or {})
+    bodies = [Body(interface, graph, stated) for graph in graphs]
+    cached = [max(state.layer for state in interface.states) + 1] if interface.states else []
+    if not stated or len({*stated.values(), *cached}) > 1:  # the stream must settle it
+        stated["its other branch"] = len(bodies[0].layers)
+    return Decoder(model, interface, bodies, num_layers=next(iter(stated.values())))
 
 
 @contextmanager
@@ -70,59 +96,29 @@ def well_formed() -> Iterator[None]:
     """A damaged file can still parse, into nodes that lack inputs, types or attributes."""
     try:
         yield
-    except (
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        ir.passes.PassError,
-        ir.serde.SerdeError,
-    ) as error:
+    except _MALFORMED as error:
         raise NgmError(f"the graph is malformed: {first_line(error)}") from error
 
 
-def _body(interface: Interface, graph: ir.Graph) -> Body:
-    if not interface.states and not _is_causal(graph):
-        raise NgmError("not a decoder: no cache and no causal mask, so this looks like an encoder")
-    embedding = find_embedding(interface, graph)
-    if _shows_memory(interface, graph, embedding):
-        raise NgmError(_HAS_MEMORY)
-    pasts = {state.past for state in interface.states if state.past}
-    layers = find_layers(graph, embedding, interface.output_in(graph, interface.logits), pasts)
-    if any(state.layer >= len(layers) for state in interface.states):
-        raise NgmError(f"the cache is numbered beyond the {len(layers)} layers that the graph shows")
-    return Body(graph, embedding, layers)
-
-
-def _shows_memory(interface: Interface, graph: ir.Graph, embedding: Embedding) -> bool:
-    """With our names and metadata gone: a second lookup, scattered logits, or a cache of raw tokens."""
-    readers = embedding.table.consumers() if embedding.table else ()
-    lookups = [node for node in readers if node.graph is graph and node.op_type.startswith("Gather")]
-    ends = [interface.logits, *(state.present for state in interface.states[-1:])]
-    logits, *last_cache = (interface.output_in(graph, value) for value in ends)
-    return (
-        len(lookups) > 1
-        or flow.operators({logits}) == {"ScatterElements"}
-        or any(flow.operators(flow.upstream(value)).isdisjoint(PROJECTIONS) for value in last_cache)
-    )
+def _shows_memory(interface: Interface, graph: ir.Graph) -> bool:
+    """With our names and metadata gone: scattered logits, or a last cache tensor that holds raw tokens."""
+    if flow.operators([branches.output_in(graph, interface.logits)]) == {"ScatterElements"}:
+        return True
+    last = (branches.output_in(graph, state.present) for state in interface.states[-1:])
+    return any(flow.operators(flow.upstream(value)).isdisjoint(PROJECTIONS) for value in last)
 
 
 def _is_causal(graph: ir.Graph) -> bool:
     """Whether some attention orders its positions: by an attribute, a triangle or a comparison of ranges."""
-    ranges = flow.downstream(
-        graph, [node.outputs[0] for node in graph if node.op_type in ("Range", "CumSum")]
+    counters = [node.outputs[0] for node in graph if node.op_type in ("Range", "CumSum")]
+    ranges = flow.downstream(graph, counters)
+    return any(
+        is_causal_attention(node)
+        or node.op_type == "Trilu"
+        or (node.op_type in _COMPARISONS and ranges.issuperset(node.inputs))
+        or (node.op_type == "Slice" and _is_square(flow.origin(flow.operand(node, 0))))
+        for node in graph
     )
-    for node in graph:
-        flags = (node.attributes.get_int(name) for name in ("is_causal", "unidirectional"))
-        if any(flags) or node.op_type in ("GroupQueryAttention", "Trilu"):
-            return True
-        if node.op_type in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual") and ranges.issuperset(
-            node.inputs
-        ):
-            return True
-        if node.op_type == "Slice" and _is_square(flow.origin(flow.operand(node, 0))):
-            return True
-    return False
 
 
 def _is_square(value: ir.Value) -> bool:

@@ -5,6 +5,7 @@ logits goes through. The nodes between two joins are a *block*. A block that mix
 attention, convolution or recurrence, starts a layer, and the layer ends at the join before the next one.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,8 +13,8 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from ngm_onnx.decoder import flow
+from ngm_onnx.decoder.attention import ATTENTION_OPS
 from ngm_onnx.decoder.embedding import Embedding
-from ngm_onnx.decoder.interface import ATTENTION_OPS
 from ngm_onnx.errors import NgmError
 
 _BIAS_INPUT_OF_SKIP_NORM = {"SkipLayerNormalization": 4, "SkipSimplifiedLayerNormalization": 3}
@@ -23,6 +24,10 @@ _PRODUCTS = frozenset(
 )
 PROJECTIONS = _PRODUCTS | {"Gemm", "MatMulNBits"}
 _KEEP_THE_STREAM = flow.COPIES | flow.RESHAPES | {"Clip"}
+
+_ATTENTION, _RECURRENCE, _FEED_FORWARD, _SEVERAL = "ARf?"
+_IN_SEQUENCE = re.compile(f"([{_ATTENTION}{_RECURRENCE}]{_FEED_FORWARD})+")
+_IN_PARALLEL = re.compile(f"[{_ATTENTION}{_RECURRENCE}]+")  # each block has its feed-forward inside
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class _Block:
 
 
 def find_layers(
-    body: ir.Graph, embedding: Embedding, logits: ir.Value, pasts: set[ir.Value]
+    body: list[ir.Node], embedding: Embedding, logits: ir.Value, pasts: set[ir.Value]
 ) -> list[LayerOutput]:
     """The output of each decoder layer, or a refusal that says what was seen."""
     live = flow.downstream(body, embedding.outputs)
@@ -50,20 +55,17 @@ def find_layers(
     needed = flow.upstream(logits, live)
     blocks = list(_blocks([node for node in body if not needed.isdisjoint(node.outputs)], live))
     remembered = flow.downstream([node for node in body if live.isdisjoint(node.outputs)], pasts)
-    attentions = [_count_attentions(block.nodes, live) for block in blocks]
-    pattern = "".join(
-        "?" if count > 1 else "A" if count else "R" if _recurs(block.nodes, remembered) else "f"
-        for block, count in zip(blocks, attentions, strict=True)
-    )
-    size = 2 if "f" in pattern else 1
-    if "A" not in pattern or pattern.replace("R", "A") != "Af"[:size] * (len(pattern) // size):
+    kinds = "".join(_kind(block.nodes, live, remembered) for block in blocks)
+    if _ATTENTION not in kinds or not (_IN_SEQUENCE.fullmatch(kinds) or _IN_PARALLEL.fullmatch(kinds)):
         raise NgmError(
             "cannot divide the residual stream into layers for certain: its blocks are "
-            f"{pattern or 'none'} (A attention, R recurrence or convolution, f feed-forward, ? several)"
+            f"{kinds or 'none'} (A attention, R recurrence or convolution, f feed-forward, ? several)"
         )
     residuals = [_first_residual(blocks[0], live)]
     residuals += [_residual(block.join, before.join, live) for before, block in pairwise(blocks)]
-    return [_output(blocks[i].join, residuals[i]) for i in range(size - 1, len(blocks), size)]
+    per_layer = 2 if _FEED_FORWARD in kinds else 1
+    layer_ends = range(per_layer - 1, len(blocks), per_layer)
+    return [_output(blocks[end].join, residuals[end]) for end in layer_ends]
 
 
 def _blocks(nodes: list[ir.Node], live: set[ir.Value]) -> Iterator[_Block]:
@@ -80,6 +82,16 @@ def _blocks(nodes: list[ir.Node], live: set[ir.Value]) -> Iterator[_Block]:
         reach = max(reach, *(last_read.get(value, 0) for value in node.outputs))
 
 
+def _kind(nodes: list[ir.Node], live: set[ir.Value], remembered: set[ir.Value]) -> str:
+    """`live` values come from the embedding, and `remembered` ones from the cache alone."""
+    if attentions := _count_attentions(nodes, live):
+        return _ATTENTION if attentions == 1 else _SEVERAL
+    recurs = any(
+        node.op_type == "Conv" or not remembered.isdisjoint(flow.data_inputs(node)) for node in nodes
+    )
+    return _RECURRENCE if recurs else _FEED_FORWARD
+
+
 def _count_attentions(nodes: list[ir.Node], live: set[ir.Value]) -> int:
     """Fused attentions, and softmaxes of a product of two activations. A router's has weights instead."""
     products = [node for node in nodes if node.op_type in _PRODUCTS and live.issuperset(node.inputs[:2])]
@@ -88,10 +100,6 @@ def _count_attentions(nodes: list[ir.Node], live: set[ir.Value]) -> int:
         node.op_type in ATTENTION_OPS or (node.op_type == "Softmax" and node.inputs[0] in scores)
         for node in nodes
     )
-
-
-def _recurs(nodes: list[ir.Node], remembered: set[ir.Value]) -> bool:
-    return any(node.op_type == "Conv" or not remembered.isdisjoint(flow.data_inputs(node)) for node in nodes)
 
 
 def _addends(join: ir.Node, live: set[ir.Value]) -> Iterator[ir.Value]:

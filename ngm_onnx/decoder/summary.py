@@ -7,8 +7,9 @@ from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.config import stated_layer_counts
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.finder import find_decoder, well_formed
+from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.decoder.interface import Interface
-from ngm_onnx.decoder.memory import Memory, has_memory, remove_memory
+from ngm_onnx.decoder.memory import Memory, has_memory
 from ngm_onnx.folders import StrPath
 
 
@@ -40,7 +41,7 @@ def inspect(model: StrPath) -> Summary:
         return Summary(
             model=files.graph,
             opset=loaded.opset_imports[""],
-            num_layers=decoder.num_layers,
+            num_layers=len(body.layers),
             hidden_size=decoder.hidden_size,
             vocab_size=flow.static_dim(decoder.interface.logits, -1),
             embedding=str(body.embedding),
@@ -56,6 +57,6 @@ def _describe_cache(interface: Interface) -> str:
     if not (layers := interface.cache_layers()):
         return f"{len(interface.states)} tensors of an unknown layout" if interface.states else "none"
     state = layers[-1][0]
-    heads, size = interface.row_shape(state)
-    kind = "shared or growing" if interface.can_share(state) else "growing"
+    heads, size = state.row_shape
+    kind = "shared or growing" if state.can_share else "growing"
     return f"{len(layers)} layers of {heads} heads x {size}, {flow.dtype_of(state.declared).numpy()}, {kind}"

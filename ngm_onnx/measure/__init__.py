@@ -1,1 +1,1 @@
-"""Whether a transformed model is right, what it costs and whether it helps."""
+"""A folder for each verb that measures a model. Beside them lies what they share."""

@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 
 from ngm_onnx.corpus.tables import MAX_LENGTH, SEPARATOR
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
-from ngm_onnx.measure.corpus_fit import features, log_softmax
 from ngm_onnx.passes.corpus import stored_tokens
 
 
 def mix(model: StrPath, ids: np.ndarray, base_logits: np.ndarray) -> np.ndarray:
     """The [position, token] log-probabilities that a model with a corpus must give for one sequence."""
     tokens, settings = _stored(model)
-    weights = np.array(list(settings["weights"].values()))
-    log_p = log_softmax(np.asarray(base_logits, np.float64))
+    log_p = log_softmax(np.asarray(base_logits, np.float64), axis=-1)
     has_follower = np.append(tokens[1:] != SEPARATOR, False)
     for t in range(len(ids)):
         ends, length = np.flatnonzero((tokens == ids[t]) & has_follower), 1
@@ -36,11 +35,21 @@ def mix(model: StrPath, ids: np.ndarray, base_logits: np.ndarray) -> np.ndarray:
         if len(ends) > most:
             taken = _by_preceding_text(tokens, ends)[np.arange(most) * len(ends) // most]
         followers = tokens[taken + 1]
-        odds = features(length, len(ends), followers, log_p[t]) @ weights
         found, counts = np.unique(followers, return_counts=True)
+        shares, p = counts / len(followers), np.exp(log_p[t])
+        features = {
+            "bias": 1,
+            "length": np.log(length),
+            "count": np.log(len(ends)),
+            "sparse": len(found) == 1,
+            "purity": shares @ shares * np.log(len(followers)),
+            "confidence": p.max(),
+            "agreement": shares @ p[found],
+        }
+        odds = sum(settings["weights"][name] * value for name, value in features.items())
         ruled_out_by = np.minimum(log_p[t, found] + 100, 0)
-        log_p[t, found] = np.logaddexp(log_p[t, found], odds + np.log(counts / len(followers)) + ruled_out_by)
-    return log_softmax(log_p)
+        log_p[t, found] = np.logaddexp(log_p[t, found], odds + np.log(shares) + ruled_out_by)
+    return log_softmax(log_p, axis=-1)
 
 
 def sample_ids(model: StrPath, length: int) -> np.ndarray:

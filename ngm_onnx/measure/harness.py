@@ -10,9 +10,9 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from ngm_onnx.errors import NgmError
+from ngm_onnx.generation.loop import Generator
 from ngm_onnx.measure.scoring import Scorer
 from ngm_onnx.progress import progress
-from ngm_onnx.runtime.generate import Generator
 from ngm_onnx.runtime.runner import Runner
 from ngm_onnx.text.phrases import adds_space
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ngm_onnx.decoder.files import ModelFiles
-from ngm_onnx.decoder.memory import has_memory, remove_memory
+from ngm_onnx.decoder.hooks import remove_memory
+from ngm_onnx.decoder.memory import has_memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.runtime.runner import Runner

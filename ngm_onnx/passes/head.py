@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ngm_onnx.decoder import flow
+from ngm_onnx.decoder import branches, flow, hooks
 from ngm_onnx.decoder.interface import Interface
-from ngm_onnx.decoder.memory import HOOK
 from ngm_onnx.passes.builder import MIN_OPSET, Builder
 from ngm_onnx.passes.positions import cut_sources, sources_of
 
@@ -31,12 +30,13 @@ class _Ending(NamedTuple):
 
 def select_positions(model: ir.Model, interface: Interface) -> bool:
     """Returns False, and changes nothing, unless all that comes after the head is known to follow."""
-    endings = [_ending(interface.output_in(body, interface.logits)) for body in interface.bodies()]
+    bodies = branches.bodies(model.graph)
+    endings = [_ending(body, branches.output_in(body, interface.logits)) for body in bodies]
     if None in endings or model.opset_imports[""] < MIN_OPSET:
         return False
     positions = ir.val(POSITIONS, ir.DataType.INT64, ["ngm_onnx_batch", "ngm_onnx_kept", 1])
     model.graph.inputs.append(positions)
-    for body, ending in zip(interface.bodies(), filter(None, endings), strict=True):
+    for body, ending in zip(bodies, filter(None, endings), strict=True):
         _cut(Builder(model, body), interface, ending, positions)
     interface.logits.shape = None
     return True
@@ -54,10 +54,8 @@ def _cut(build: Builder, interface: Interface, ending: _Ending, positions: ir.Va
         value.shape = None  # ONNX Runtime plans its memory by the symbols in shapes
 
 
-def _ending(logits: ir.Value) -> _Ending | None:
-    base = logits
-    while (hook := base.producer()) and str(hook.name).startswith(HOOK):
-        base = flow.operand(hook, 0)
+def _ending(body: ir.Graph, logits: ir.Value) -> _Ending | None:
+    base = hooks.base_logits(body, logits)
     node = base.producer()
     while node is not None and node.op_type in _AFTER_THE_HEAD:
         producers = (value.producer() for value in flow.data_inputs(node))

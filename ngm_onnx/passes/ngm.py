@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from ngm_onnx.decoder.memory import Memory
-from ngm_onnx.passes.recipe import NgmSettings
+from ngm_onnx.passes.settings import NgmSettings
 from ngm_onnx.passes.splice import Splice, SplicePass
 from ngm_onnx.subgraphs import ngm
 
@@ -16,7 +16,7 @@ class NgmPass(SplicePass):
         self.settings = settings or NgmSettings()
 
     def splice(self, into: Splice) -> None:
-        g = self.vectors(into)
+        g = into.exposed["g"] = self.vectors(into)
         directions = into.call(ngm.directions, g)
 
         def term(layer: int, h: ir.Value) -> ir.Value:
@@ -35,7 +35,9 @@ class NgmPass(SplicePass):
 
     def gate(self, into: Splice, layer: int, h: ir.Value, directions: ir.Value) -> ir.Value:
         """The weight of each size's g after a layer, as [batch * position, 1, size]."""
-        return into.call(ngm.GATES[self.settings.gate], into.call(ngm.cosine, h, directions))
+        gate = into.call(getattr(ngm, f"{self.settings.gate}_gate"), into.call(ngm.cosine, h, directions))
+        into.exposed |= {f"h.{layer}": h, f"gate.{layer}": gate}
+        return gate
 
     def record(self, memory: Memory) -> None:
         memory.ngm = asdict(replace(self.settings, layers=self.settings.layers_of(memory.num_layers)))

@@ -1,4 +1,4 @@
-"""Check a user's own nodes by ONNX's inference, on inputs of a made-up size. It needs no runtime."""
+"""Check a pass's nodes by ONNX's inference, on inputs of a made-up size. It needs no runtime."""
 
 from collections.abc import Mapping
 
@@ -10,12 +10,12 @@ from ngm_onnx.errors import NgmError, first_line
 
 BATCH, POSITIONS = 3, 5
 
-Sample = tuple[ir.DataType, list[int | None]]
+Example = tuple[ir.DataType, list[int | None]]
 """The type and shape that a value has for BATCH rows of POSITIONS tokens."""
 
 
-def check(model: ir.Model, samples: Mapping[ir.Value, Sample], result: ir.Value, like: ir.Value) -> None:
-    """Refuse a result that cannot be computed from `samples`, or differs from `like` in type or shape."""
+def check(model: ir.Model, examples: Mapping[ir.Value, Example], result: ir.Value, like: ir.Value) -> None:
+    """Refuse a result that cannot be computed from `examples`, or differs from `like` in type or shape."""
     graph = onnx.GraphProto(name="trial")
     seen: set[object] = set()
 
@@ -24,14 +24,14 @@ def check(model: ir.Model, samples: Mapping[ir.Value, Sample], result: ir.Value,
         if value is None or value in seen:
             return True
         node = value.producer()
-        if value not in samples and node is not None and str(node.name).startswith(PREFIX):
+        if value not in examples and node is not None and str(node.name).startswith(PREFIX):
             seen.update(node.outputs)
             known = all(map(include, node.inputs))
             graph.node.append(ir.to_proto(node))
             return known
         seen.add(value)
         shape = value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
-        dtype, dims = samples.get(value, (value.dtype, shape))
+        dtype, dims = examples.get(value, (value.dtype, shape))
         graph.input.append(onnx.helper.make_tensor_value_info(str(value.name), dtype or 0, dims))
         return dtype is not None
 
@@ -51,7 +51,7 @@ def check(model: ir.Model, samples: Mapping[ir.Value, Sample], result: ir.Value,
         raise NgmError(f"for {BATCH} rows of {POSITIONS} tokens, {first_line(error)}") from error
     for info in (*trial.input, *trial.value_info):
         if info.name == result.name:
-            _compare(ir.serde.deserialize_value_info_proto(info, None), *samples[like])
+            _compare(ir.serde.deserialize_value_info_proto(info, None), *examples[like])
 
 
 def _compare(found: ir.Value, dtype: ir.DataType, wanted: list[int | None]) -> None:

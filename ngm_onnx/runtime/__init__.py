@@ -1,1 +1,1 @@
-"""Running a decoder: providers, cache, sampling, drafting."""
+"""Running a decoder: providers, cache, capture."""

@@ -9,7 +9,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ngm_onnx.decoder import flow
-from ngm_onnx.decoder.interface import Interface, State
+from ngm_onnx.decoder.cache import Role, State
+from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.errors import NgmError
 from ngm_onnx.runtime.providers import open_session
 
@@ -29,16 +30,16 @@ class Tensor:
     """Of a shared buffer that evicts old positions once it is full."""
 
     @classmethod
-    def of(cls, interface: Interface, state: State) -> "Tensor":
+    def of(cls, state: State) -> "Tensor":
         past = state.declared
         named = (str(past.name), str(state.present.name), flow.dtype_of(past))
-        if not interface.holds_positions(state):
+        if state.role is not Role.SELF:
             if past.shape is None:
                 raise NgmError(f"the graph does not state the shape of {past.name}")
             return cls(*named, tuple(dim if isinstance(dim, int) else 0 for dim in past.shape[1:]), "opaque")
-        heads, size = interface.row_shape(state)
-        kind = "shared" if interface.can_share(state) else "growing"
-        return cls(*named, (heads, 0, size), kind, interface.window_of(state))
+        heads, size = state.row_shape
+        kind = "shared" if state.can_share else "growing"
+        return cls(*named, (heads, 0, size), kind, state.window)
 
     def shape(self, batch: int, length: int) -> tuple[int, ...]:
         return (batch, self.dims[0], length, self.dims[2])
@@ -49,7 +50,7 @@ class Layout:
 
     def __init__(self, interface: Interface, device: str) -> None:
         self.device = device
-        self.tensors = [Tensor.of(interface, state) for state in interface.states if state.past]
+        self.tensors = [Tensor.of(state) for state in interface.states if state.past]
         self.growing = [tensor for tensor in self.tensors if tensor.kind == "growing"]
         # CUDA takes only a buffer of exactly the window's size, so there the evicted rows are gone.
         evicts = device == "cuda" and any(tensor.window for tensor in self.tensors)
@@ -82,11 +83,8 @@ class Cache:
         self._opaque: dict[Tensor, ort.OrtValue] = {}
         for tensor in layout.tensors:
             if tensor.kind == "shared":
-                rows = (
-                    tensor.window
-                    if tensor.window and layout.device == "cuda"
-                    else max(capacity, tensor.window)
-                )
+                is_exact = tensor.window and layout.device == "cuda"
+                rows = tensor.window if is_exact else max(capacity, tensor.window)
                 address = self._allocate(tensor, rows)
                 self._bind(binding, tensor, (address, rows), (address, rows))
             elif tensor.kind == "growing":

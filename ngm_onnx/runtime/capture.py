@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from itertools import count
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime as ort
 
-from ngm_onnx.decoder.interface import TOTAL_LENGTH, Interface
+from ngm_onnx.decoder.attention import only_bounds_attention
+from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.runtime.cache import Layout
 
 MAX_TOKENS = 17
@@ -29,18 +29,8 @@ def can_capture(interface: Interface, layout: Layout) -> bool:
     if not fixed or interface.mask is None:
         return False
     return all(
-        node.op_type == "ReduceSum" or (node.op_type == "Shape" and _only_bounds_attention(node.outputs[0]))
+        node.op_type == "ReduceSum" or (node.op_type == "Shape" and only_bounds_attention(node.outputs[0]))
         for node in interface.mask.consumers()
-    )
-
-
-def _only_bounds_attention(size: ir.Value) -> bool:
-    """GroupQueryAttention takes positions from the mask's sum, and its width only as an upper limit."""
-    return not size.is_graph_output() and all(
-        slot == TOTAL_LENGTH
-        if node.op_type == "GroupQueryAttention"
-        else all(map(_only_bounds_attention, node.outputs))
-        for node, slot in size.uses()
     )
 
 

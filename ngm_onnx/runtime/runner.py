@@ -15,12 +15,10 @@ from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath
 from ngm_onnx.passes import head
-from ngm_onnx.runtime import capture
+from ngm_onnx.runtime import capture, traits
 from ngm_onnx.runtime.cache import Cache, Layout
 from ngm_onnx.runtime.feeds import Feeds
 from ngm_onnx.runtime.providers import captures_graphs, open_session
-
-_INT8_COMPUTE = 4  # an accuracy_level of MatMulNBits
 
 
 class Runner:
@@ -44,16 +42,10 @@ class Runner:
             self.takes_embeddings = interface.takes_embeddings
             self.embedding_width = self.takes_embeddings and flow.static_dim(interface.tokens, -1)
             self.layout, self.feeds = Layout(interface, device), Feeds(interface)
-            self.padding_side = _padding_side(interface, self.layout)
-            """left, right, or None where padding would change a row's result."""
+            self.padding_side = traits.padding_side(interface, self.layout)
+            self.mixes_tokens = traits.mixes_tokens(interface)
+            self.rounds_activations = device == "cpu" and traits.rounds_activations(interface)
             last_only = flow.static_dim(interface.logits, 1) == 1
-            self.mixes_tokens = _mixes_tokens(interface)
-            """Whether a token's result depends on what else is in its step."""
-            self.rounds_activations = (
-                any(node.attributes.get_int("accuracy_level") == _INT8_COMPUTE for node in loaded.graph)
-                and device == "cpu"
-            )
-            """If so, a last-bit difference between two kernels can grow to tenths of a logit."""
             self.can_capture = capture.can_capture(interface, self.layout)
             self.selects_positions = head.select_positions(loaded, interface)
         self.gives_all_logits = self.selects_positions or not last_only
@@ -169,26 +161,3 @@ class Decoding:
 def _last_positions(batch: int, new: int, keep: int) -> np.ndarray:
     """Kept, since a step empties the processor's caches, and each NumPy call after it takes 10 µs or more."""
     return np.tile(np.arange(new - keep, new).clip(0), (batch, 1))
-
-
-def _padding_side(interface: Interface, layout: Layout) -> str | None:
-    if any(tensor.kind == "opaque" or tensor.window for tensor in layout.tensors) or interface.mask is None:
-        return None
-    if any(map(interface.packs_rows, interface.graph)):
-        return "right" if layout.tensors else None
-    return "left" if "position_ids" in interface.inputs else None
-
-
-def _mixes_tokens(interface: Interface) -> bool:
-    """Activations that share one quantisation scale, or rotary tables chosen by the step's last position."""
-    positions = interface.inputs.get("position_ids")
-    for node in (node for body in interface.bodies() for node in body):
-        if node.op_type.startswith("DynamicQuantize"):
-            return True
-        if node.op_type == "ReduceMax" and flow.origin(flow.operand(node, 0)) is positions:
-            return True
-        if node.op_type == "If":
-            branch = node.attributes["then_branch"].as_graph()
-            if {inner.op_type for inner in branch} <= {"Constant", "Identity"} and len(node.outputs) == 2:
-                return True
-    return False

@@ -96,25 +96,25 @@ def model_view(logits_BSV: FLOAT, token_BSK: INT32) -> tuple[FLOAT, FLOAT]:
 
 
 @script()
-def features(
-    count_BS1: INT64, n_BS1: FLOAT, weight_BSK: FLOAT, share_BSK: FLOAT, log_p_BSK: FLOAT, top_BS1: FLOAT
-) -> FLOAT:
-    """Those of `CorpusWeights`, from `count` on."""
-    purity_BS1 = op.ReduceSum(weight_BSK * share_BSK, [2])
-    return op.Concat(
-        op.Log(op.Cast(count_BS1, to=FLOAT.dtype)),
-        op.Cast(purity_BS1 > 0.99, to=FLOAT.dtype),
-        purity_BS1 * op.Log(n_BS1),
-        top_BS1,
-        op.ReduceSum(weight_BSK * op.Exp(log_p_BSK), [2]),
-        axis=2,
-    )
+def expectation(weight_BSK: FLOAT, value_BSK: FLOAT) -> FLOAT:
+    """The mean under P∞."""
+    return op.ReduceSum(weight_BSK * value_BSK, [2])
 
 
 @script()
-def log_odds(length_BS1: INT64, features_BSX: FLOAT, by_length: FLOAT, weights_X1: FLOAT) -> FLOAT:
-    """log(λ / (1 - λ))."""
-    return op.Gather(by_length, length_BS1) + features_BSX @ weights_X1
+def log_count(count_BS1: INT64) -> FLOAT:
+    return op.Log(op.Max(op.Cast(count_BS1, to=FLOAT.dtype), 1.0))
+
+
+@script()
+def is_sparse(purity_BS1: FLOAT) -> FLOAT:
+    return op.Cast(purity_BS1 > 0.99, to=FLOAT.dtype)
+
+
+@script()
+def log_odds(length_BS1: INT64, features_BSX: FLOAT, bias: FLOAT, weights_X1: FLOAT) -> FLOAT:
+    """log(λ / (1 - λ)). With no match, λ is 0."""
+    return op.Where(length_BS1 > 0, bias + features_BSX @ weights_X1, -1e30)
 
 
 @script()

@@ -10,12 +10,13 @@ enters the arithmetic: on a GPU it would have to be copied from the host in ever
 from onnxscript import BOOL, FLOAT, INT64, script
 from onnxscript import opset18 as op
 
-MAX_VOCABULARY = 256**3
+DIGITS = 3
+MAX_VOCABULARY = 256**DIGITS
 
 
 def place_values(length: int) -> list[int]:
     """For a row of this length: three digits, then places so high that their digits are 0."""
-    return [256 ** min(place, 3) for place in range(length)]
+    return [256 ** min(place, DIGITS) for place in range(length)]
 
 
 @script()

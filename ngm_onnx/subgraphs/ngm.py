@@ -37,6 +37,7 @@ def cosine(h_M1E: FLOAT, directions_MEN: FLOAT) -> FLOAT:
     return (h_M1E @ directions_MEN) / op.Max(op.ReduceL2(h_M1E, [2]), 1e-12)
 
 
+# Each of settings.GATES has a script of its name.
 @script()
 def relu_gate(cosine_M1N: FLOAT) -> FLOAT:
     return op.Relu(cosine_M1N)
@@ -48,11 +49,8 @@ def signed_gate(cosine_M1N: FLOAT) -> FLOAT:
 
 
 @script()
-def no_gate(cosine_M1N: FLOAT) -> FLOAT:
+def none_gate(cosine_M1N: FLOAT) -> FLOAT:
     return op.Clip(cosine_M1N, 1.0, 1.0)
-
-
-GATES = {"relu": relu_gate, "signed": signed_gate, "none": no_gate}
 
 
 @script()

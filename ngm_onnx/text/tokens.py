@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath, read_json
+from ngm_onnx.hub import could_be_hub_id
 from ngm_onnx.text.files import Document
 
 Tokenizer: TypeAlias = Any
@@ -38,7 +39,7 @@ def find_tokenizer(source: StrPath) -> Path:
             if (place / FILE_NAME).is_file():
                 return place / FILE_NAME
         raise NgmError(f"there is no {FILE_NAME} in {folder}; copy the model's there")
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)) or path.suffix in (".onnx", ".json"):
+    if not could_be_hub_id(source):
         raise NgmError(f"no such file or folder: {source}")
     from huggingface_hub import hf_hub_download
 

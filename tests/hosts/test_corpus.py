@@ -5,9 +5,8 @@ import pytest
 
 import ngm_onnx
 from ngm_onnx.measure import corpus_reference
-from ngm_onnx.measure.corpus_fit import log_softmax
 from tests.hosts import apps
-from tests.parity import IDS, NGM, assert_parity, expected
+from tests.parity import IDS, NGM, assert_parity, expected, log_softmax
 
 ROWS = [IDS[2:9], IDS[9:10], IDS[10:14]]
 

@@ -9,7 +9,7 @@ from ngm_onnx import NgmError, NgmSettings, Recipe, Runner
 from ngm_onnx.cli import main
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import Scorer
-from ngm_onnx.measure.search import best_sum
+from ngm_onnx.measure.tune.search import best_sum
 from ngm_onnx.measure.windows import halves, sample_windows
 from tests import parity
 from tests.measure import texts

@@ -10,7 +10,8 @@ import torch
 import ngm_onnx
 from ngm_onnx.cli import main
 from ngm_onnx.decoder.export import SOURCE_KEY
-from ngm_onnx.decoder.memory import METADATA_KEY, PREFIX, hooks, remove_memory
+from ngm_onnx.decoder.hooks import hooks_in, remove_memory
+from ngm_onnx.decoder.memory import METADATA_KEY, PREFIX
 from ngm_onnx.measure import reference
 from ngm_onnx.measure.verify import metrics
 from ngm_onnx.runtime import providers
@@ -85,7 +86,7 @@ def only_the_record(model):
 
 
 def no_memory(model):
-    term = hooks(model.graph)[0].inputs[1]
+    term = hooks_in(model.graph)[1][0].inputs[1]
     term.dtype = ir.DataType.FLOAT
     _reroute(model, term, "Mul", 0)
 
@@ -95,12 +96,12 @@ def one_layer_late(model):
     record = json.loads(model.metadata_props[METADATA_KEY])
     record["ngm"]["layers"] = [1]
     model.metadata_props[METADATA_KEY] = json.dumps(record)
-    (hook,) = hooks(model.graph)
+    (hook,) = hooks_in(model.graph)[2]
     hook.name = hook.name.replace("layer.2", "layer.1")
 
 
 def one_reader_left_out(model):
-    (hook,) = hooks(model.graph)
+    (hook,) = hooks_in(model.graph)[2]
     node, slot = next(use for use in hook.outputs[0].uses() if not use.node.name.startswith(PREFIX))
     node.replace_input_with(slot, hook.inputs[0])
 
@@ -218,7 +219,12 @@ def test_a_base_model_is_refused(zoo, capsys):
 def test_openvino_runs_with_no_telemetry_and_no_torch(make):
     script = """
 import sys
-sys.modules["torch"] = sys.modules["transformers"] = None
+sys.modules["transformers"] = None
+class NoTorch:
+    def find_spec(name, *_):
+        if name == "torch":
+            raise ModuleNotFoundError(name=name)
+sys.meta_path.insert(0, NoTorch)
 import ngm_onnx
 found = ngm_onnx.verify(sys.argv[1], runtimes=["cpu", "openvino"])
 assert found.passed and len(found.comparisons) == 8, found

@@ -1,6 +1,7 @@
 """The corpus memory inside the graph, against the index and against a scan of the corpus."""
 
 import json
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -8,11 +9,11 @@ import pytest
 
 import ngm_onnx
 from ngm_onnx.corpus import tables
-from ngm_onnx.measure import corpus_fit, corpus_reference
-from ngm_onnx.measure.corpus_fit import log_softmax
+from ngm_onnx.measure import corpus_reference
+from ngm_onnx.measure.tune import corpus_fit, tuning
 from tests import zoo
 from tests.driver import Driver
-from tests.parity import FP16, FP32, NGM, assert_parity, expected
+from tests.parity import FP16, FP32, NGM, assert_parity, expected, log_softmax
 
 RNG = np.random.default_rng(0)
 RARE = RNG.integers(4, 512, 300)
@@ -96,8 +97,8 @@ def test_padding_inside_a_row_does_not_break_a_match(index, tmp_path):
 def test_tuning_sees_the_losses_that_the_graph_gives(tmp_path):
     index, ids = index_of([RARE, RARE[10:40]], tmp_path), np.array([*RARE[:25], 1, *RARE[100:110]])
     graph = log_softmax(Driver(with_corpus(index, tmp_path, ngm=False)).logits([ids])[0])
-    seen = corpus_fit.observe(index, ids, expected("llama", list(ids))[1])
-    losses = corpus_fit.losses(seen, ngm_onnx.CorpusWeights())
+    runner = ngm_onnx.Runner(zoo.model("llama"), edit=partial(tuning._add_memories, None, index))
+    losses = corpus_fit.losses(corpus_fit.observe(runner, ids), ngm_onnx.CorpusWeights())
     np.testing.assert_allclose(losses, -graph[np.arange(len(ids) - 1), ids[1:]], atol=FP32)
 
 
@@ -171,3 +172,14 @@ def test_an_index_is_tokenized_again_for_a_tokenizer_that_splits_differently(tmp
     assert own.num_tokens > foreign.num_tokens
     first, second = (ngm_onnx.transform(source, f"{i.path}-ngm", corpus=i.path).model for i in (foreign, own))
     assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.parametrize("form", ["optimum", "optimum-nocache"])
+def test_the_corpus_memory_needs_no_layers(tmp_path, form):
+    """A post-norm model has no place for NGM."""
+    index, source = index_of(DOCUMENTS, tmp_path), zoo.model("opt-post-norm", form)
+    path = ngm_onnx.transform(source, tmp_path / "out", corpus=index.path, ngm=False).model
+    assert_parity(
+        log_softmax(Driver(path).logits([IDS])[0]), wanted(path, IDS, Driver(source).logits([IDS])[0])
+    )
+    assert ngm_onnx.verify(path, runtimes=["cpu"]).passed

@@ -114,7 +114,7 @@ def steps(path, sizes, without_memory=False):
     import numpy as np
 
     from ngm_onnx import Runner
-    from ngm_onnx.decoder.memory import remove_memory
+    from ngm_onnx.decoder.hooks import remove_memory
 
     decoding = Runner(path, "cuda", remove_memory if without_memory else None).start(sum(sizes))
     return [counted(lambda size=size: decoding.step(np.ones((1, size), int))) for size in sizes]

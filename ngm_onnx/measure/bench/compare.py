@@ -12,8 +12,8 @@ from ngm_onnx.decoder.memory import has_memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure.bench.peak import peak_bytes
+from ngm_onnx.measure.bench.timing import Ratio, Times, one_round, typical_ratio
 from ngm_onnx.measure.bench.work import Case, Side, Work
-from ngm_onnx.measure.timing import Ratio, Times, one_round, typical_ratio
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.runner import Runner
 

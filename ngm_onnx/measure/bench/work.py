@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from ngm_onnx.decoder.memory import remove_memory
+from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.runtime.runner import Runner
 
 DECODE_SPAN = 32

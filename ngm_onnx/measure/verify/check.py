@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ngm_onnx.decoder.memory import Memory, has_memory
 from ngm_onnx.errors import NgmError, naming_extras
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure import corpus_reference
-from ngm_onnx.measure.verify import metrics, probes
+from ngm_onnx.measure.verify import metrics, survey
 from ngm_onnx.measure.verify.report import Comparison, Verification
 from ngm_onnx.measure.verify.scenarios import LENGTH, PREFILL, ROWS, SCENARIOS, Scenario, Values
 from ngm_onnx.progress import progress
@@ -36,6 +36,16 @@ _TEXT = (
     "much the same: wind from the west, rain by noon, and 12 ships past the point before dark."
 )
 _TIMES_THE_BASE = 3
+
+
+class _Limits(NamedTuple):
+    same_model: float
+    """The relative distance up to which two results come from the same weights."""
+    floor: float
+    """The error in log-probabilities, as a share of their range, that is never a fault."""
+
+
+_FULL, _HALF, _QUANTISED = _Limits(0.01, 2e-5), _Limits(0.1, 5e-3), _Limits(0.6, 5e-2)
 
 
 def verify(
@@ -80,12 +90,11 @@ class _Check:
         self._vocabulary = flow.static_dim(interface.logits, -1)
         self._takes_embeddings = interface.takes_embeddings
         self._memory, self._layers = memory, list(memory.ngm["layers"]) if memory.ngm else []
-        self._graph = graph = probes.survey(loaded, memory)
+        self._graph = graph = survey.survey(loaded, memory)
         self.report = Verification(failures=list(graph.faults))
         self.is_sound = not graph.faults
         """False once it is known that running the model further would show nothing."""
-        self._same_model = 0.6 if graph.quantised else 0.1 if graph.half else 0.01
-        self._floor = 5e-2 if graph.quantised else 5e-3 if graph.half else 2e-5
+        self._same_model, self._floor = _QUANTISED if graph.quantised else _HALF if graph.half else _FULL
         self._exact = 3e-2 if graph.half else 1e-3
         self._reference: Reference | None = None
         self._yardsticks: list[np.ndarray] = []
@@ -123,18 +132,20 @@ class _Check:
             load = partial(OpenVinoRunner, self._files.graph)
         else:
             providers.require(runtime)
-        streams = [probes.STREAM.format(layer) for layer in self._layers]
+        streams = [survey.STREAM.format(layer) for layer in self._layers]
         base = self._run_base(
-            runtime, load(edit=partial(probes.probe_base, layers=self._layers)), [probes.EMBEDDING, *streams]
+            runtime,
+            load(edit=partial(survey.tap_base, num_layers=self._memory.num_layers, layers=self._layers)),
+            [survey.EMBEDDING, *streams],
         )
         if not self.is_sound:
             return
         if not base:
             raise NgmError("the base model runs in no scenario")
-        outputs = [*streams, *map(probes.TERM.format, self._layers)]
-        outputs += [probes.UNMIXED] * bool(self._memory.corpus)
+        outputs = [*streams, *map(survey.TERM.format, self._layers)]
+        outputs += [survey.UNMIXED] * bool(self._memory.corpus)
         try:
-            runner = load(edit=partial(probes.probe_memory, found=self._graph))
+            runner = load(edit=partial(survey.tap_memory, found=self._graph))
             if len(self._yardsticks) == 1:
                 self._yardsticks.append(self._model_yardstick(runner))
             self._check_last_position(runtime, runner)
@@ -199,7 +210,7 @@ class _Check:
         term_error = max((self._term_error(i, values, base) for i in self._layers), default=None)
         mix_error = None
         if self._memory.corpus:
-            mix_error = metrics.largest(actual, self._mixed(values[probes.UNMIXED]))
+            mix_error = metrics.largest(actual, self._mixed(values[survey.UNMIXED]))
         limits = {
             "the log-probabilities are": (error, _TIMES_THE_BASE * base_error + self._floor * np.ptp(wanted)),
             "the injected term is": (term_error, self._exact),
@@ -228,11 +239,11 @@ class _Check:
 
     def _term_error(self, layer: int, values: Values, base: Values) -> float:
         """From the model's own stream and the base model's own embedding, so no rounding builds up."""
-        ngm, h, e = self._memory.ngm or {}, values[probes.STREAM.format(layer)], base[probes.EMBEDDING]
+        ngm, h, e = self._memory.ngm or {}, values[survey.STREAM.format(layer)], base[survey.EMBEDDING]
         wanted = np.concatenate([metrics.injected_term(h[at], e[at], ngm) for _, at in self._spans(len(h))])
         # Where every gate is shut, the term is measured against what a cosine of 0.001 would let through.
         size = max(np.abs(wanted).max(), 1e-3 * abs(ngm["scale"]) * np.abs(e).max(), 1e-30)
-        return metrics.largest(values[probes.TERM.format(layer)] / size, wanted / size)
+        return metrics.largest(values[survey.TERM.format(layer)] / size, wanted / size)
 
     def _mixed(self, logits: np.ndarray) -> np.ndarray:
         mix = partial(corpus_reference.mix, self._files.graph)
@@ -246,7 +257,7 @@ class _Check:
         return ((row, slice(*at)) for row, at in zip(self._rows, bounds, strict=True) if at[0] < tokens)
 
     def _run(self, scenario: Scenario, runner: Runner, outputs: Sequence[str]) -> Values:
-        return scenario.run(runner, self._rows, outputs, "right" if self._graph.packs_rows else "left")
+        return scenario.run(runner, self._rows, outputs, "right" if self._graph.closes_gaps else "left")
 
     def _alone(self, source: Runner | Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         logits = [

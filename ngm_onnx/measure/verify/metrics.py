@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-
-from ngm_onnx.measure import corpus_fit
+from scipy import special
 
 _MASKED = -100.0
 _GATES: dict[str, Any] = {"relu": lambda x: np.maximum(x, 0), "signed": np.positive, "none": np.ones_like}
@@ -23,7 +22,7 @@ def injected_term(h: np.ndarray, e: np.ndarray, ngm: Mapping[str, Any]) -> np.nd
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     """Masked tokens all get one finite value, so that they can be compared."""
-    return np.maximum(corpus_fit.log_softmax(logits.astype(np.float64)), _MASKED)
+    return np.maximum(special.log_softmax(logits.astype(np.float64), axis=-1), _MASKED)
 
 
 def largest(a: np.ndarray, b: np.ndarray) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ngm_onnx.measure import reference
-from ngm_onnx.measure.verify import probes
+from ngm_onnx.measure.verify import survey
 from ngm_onnx.measure.verify.metrics import distance, log_softmax
 from ngm_onnx.measure.verify.scenarios import Values
 
@@ -24,9 +24,9 @@ class Reference:
         """Where the base graph's values for `row` are further from this model's than `limit`."""
         result = reference.run(self._model, row, hidden_states=True)
         states = [state.numpy() for state in result.hidden_states]
-        pairs = {"embedding": (base[probes.EMBEDDING], self.table[row])} if row.ndim == 1 else {}
+        pairs = {"embedding": (base[survey.EMBEDDING], self.table[row])} if row.ndim == 1 else {}
         for layer in layers:
-            stream = base[probes.STREAM.format(layer)]
+            stream = base[survey.STREAM.format(layer)]
             pairs[f"output of layer {layer}"] = stream, states[layer]
             distances = [distance(stream, state) for state in states]
             if min(distances) < min(distances[layer], limit):

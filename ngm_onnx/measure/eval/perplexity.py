@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ngm_onnx.folders import StrPath
-from ngm_onnx.measure.corpora import corpora_in
+from ngm_onnx.measure.eval.corpora import corpora_in
 from ngm_onnx.measure.scoring import Pair, Scorer, Scores, perplexity_of
 from ngm_onnx.measure.statistics import NEGLIGIBLE, Difference, over_tokens
 from ngm_onnx.measure.windows import Texts, sample_windows, scored_tokens

@@ -3,23 +3,29 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.overlap import Overlap
 from ngm_onnx.corpus.retokenize import in_ids_of
 from ngm_onnx.decoder.files import ModelFiles
-from ngm_onnx.decoder.memory import remove_memory
+from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath, check_file, new_file
-from ngm_onnx.measure import corpus_fit
 from ngm_onnx.measure.probe import Probe
-from ngm_onnx.measure.scoring import Scorer, perplexity_of, score_logits
-from ngm_onnx.measure.search import SIZES, Search
+from ngm_onnx.measure.scoring import perplexity_of
 from ngm_onnx.measure.statistics import Difference, over_tokens
+from ngm_onnx.measure.taps import tap_exposed
+from ngm_onnx.measure.tune import corpus_fit
+from ngm_onnx.measure.tune.search import SIZES, Search
 from ngm_onnx.measure.windows import Texts, halves, sample_windows, scored_tokens
-from ngm_onnx.passes.recipe import CorpusWeights, NgmSettings, Recipe
+from ngm_onnx.passes.corpus import CorpusPass
+from ngm_onnx.passes.ngm import NgmPass
+from ngm_onnx.passes.settings import CorpusWeights, NgmSettings
+from ngm_onnx.pipeline.recipe import Recipe
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.runner import Runner
 from ngm_onnx.text.documents import as_paths
@@ -99,12 +105,11 @@ def tune(
         recipe = Recipe(_NGM_OFF if index is None else None)
         done = Tuning(recipe, scored_tokens(searched), scored_tokens(held_out), sample.corpus_tokens)
         if ngm:
-            probe = Probe(model, NgmSettings(ngrams=SIZES), device)
-            done = _with_ngm(done, probe, searched, held_out, budget - size * (1 if index is None else 2))
-            probe.use(done.recipe.ngm)
+            left = budget - size * (1 if index is None else 2)
+            done = _with_ngm(done, Probe(model, NgmSettings(ngrams=SIZES), device), searched, held_out, left)
         if index is not None:
-            scorer = probe.scorer if ngm else Scorer(Runner(model, device, remove_memory))
-            done = _with_corpus(done, index, scorer, searched, held_out)
+            runner = Runner(model, device, partial(_add_memories, done.recipe.ngm, index))
+            done = _with_corpus(done, runner, searched, held_out)
     if output is not None:
         with new_file(output, force=force) as staged:
             staged.write_text(done.recipe.to_toml(), encoding="utf-8")
@@ -123,17 +128,21 @@ def _with_ngm(
     return replace(done, ngm=trial, recipe=Recipe(settings), verdict="better")
 
 
+def _add_memories(ngm: NgmSettings | None, index: Index, model: ir.Model) -> None:
+    remove_memory(model)
+    if ngm:
+        NgmPass(ngm)(model)
+    CorpusPass(index)(model)
+    tap_exposed(model)
+
+
 def _with_corpus(
-    done: Tuning, index: Index, scorer: Scorer, searched: list[np.ndarray], held_out: list[np.ndarray]
+    done: Tuning, runner: Runner, searched: list[np.ndarray], held_out: list[np.ndarray]
 ) -> Tuning:
-    seen, without = [], []
-    for ids in progress("tuning the corpus", searched + held_out):
-        logits = np.concatenate(list(scorer.logits(ids)))
-        seen.append(corpus_fit.observe(index, ids, logits))
-        without.append(score_logits(logits[:-1], ids[1:]).losses)
-    weights = corpus_fit.fit(seen[: len(searched)])
-    losses = [corpus_fit.losses(observations, weights) for observations in seen[len(searched) :]]
-    trial = Trial.of(weights, np.concatenate(losses), np.concatenate(without[len(searched) :]))
+    weights = corpus_fit.fit([corpus_fit.observe(runner, ids) for ids in progress("fitting", searched)])
+    seen = [corpus_fit.observe(runner, ids) for ids in progress("judging", held_out)]
+    losses = np.concatenate([corpus_fit.losses(window, weights) for window in seen])
+    trial = Trial.of(weights, losses, -np.concatenate([window.log_model for window in seen]))
     if trial.verdict != "better":
         return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=_CORPUS_OFF))
     return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=weights), verdict="better")

@@ -8,8 +8,8 @@ from scipy import stats
 
 import ngm_onnx
 from ngm_onnx import Generator, NgmError
-from ngm_onnx.runtime.drafting import MAX_DRAFT, Drafter, StepCosts
-from ngm_onnx.runtime.guessing import Guesser, spell
+from ngm_onnx.generation.drafting import MAX_DRAFT, Drafter, StepCosts
+from ngm_onnx.generation.guessing import Guesser, spell
 from tests.parity import IDS, NGM, expected
 
 LONG = {"max_new_tokens": 40, "stop_ids": ()}

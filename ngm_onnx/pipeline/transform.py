@@ -20,9 +20,10 @@ from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath, check_output
 from ngm_onnx.passes.corpus import CorpusPass
 from ngm_onnx.passes.ngm import NgmPass
-from ngm_onnx.passes.output import write_folder
-from ngm_onnx.passes.recipe import CorpusWeights, NgmSettings, Recipe
+from ngm_onnx.passes.settings import CorpusWeights, NgmSettings
 from ngm_onnx.passes.splice import SplicePass, Surgery
+from ngm_onnx.pipeline.output import write_folder
+from ngm_onnx.pipeline.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ngm_onnx
 from ngm_onnx import Generator, NgmError
-from ngm_onnx.runtime import generate
-from ngm_onnx.runtime.sampling import Sampling
+from ngm_onnx.generation import loop
+from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.text.decoding import TextStream
 from tests.parity import FP32, IDS, ROWS, assert_parity, expected, transformed
 from tests.zoo.architectures import VOCABULARY
@@ -34,7 +34,7 @@ def llama(zoo):
 
 @pytest.mark.parametrize(("arch", "form"), [*FORMS, ("lfm2", "genai-fp32")])
 def test_greedy_rows_follow_the_reference_alone_and_in_a_batch(zoo, tmp_path, monkeypatch, arch, form):
-    monkeypatch.setattr(generate, "_PREFILL_CHUNK", 4)
+    monkeypatch.setattr(loop, "_PREFILL_CHUNK", 4)
     generator = Generator(transformed(zoo.model(arch, form), tmp_path))
     batch = generator.generate_batch(ROWS, max_new_tokens=12, stop_ids=())
     for prompt, row in zip(ROWS, batch, strict=True):

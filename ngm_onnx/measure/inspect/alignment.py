@@ -12,7 +12,7 @@ from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure.probe import Insides, Probe
 from ngm_onnx.measure.windows import Texts, sample_windows
-from ngm_onnx.passes.recipe import NgmSettings
+from ngm_onnx.passes.settings import NgmSettings
 from ngm_onnx.progress import progress
 from ngm_onnx.text.tokens import load_tokenizer
 

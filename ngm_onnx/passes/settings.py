@@ -1,19 +1,13 @@
-"""The settings of the two memories, and the TOML file that holds them."""
+"""What can be set in the two memories. The command line reads this too, so it imports nothing heavy."""
 
-import json
-import tomllib
 from collections.abc import Iterable
-from dataclasses import asdict, astuple, dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 from ngm_onnx.errors import NgmError
-from ngm_onnx.folders import StrPath
 
-FORMAT = 1
 MAX_NGRAM = 64
-MAX_RECIPE_BYTES = 2**16
 GATES = ("relu", "signed", "none")
 _MAX_MAGNITUDE = 1e6
 _LARGEST_FEATURE = 21  # the log of the largest count
@@ -71,58 +65,6 @@ class CorpusWeights:
         """Whether λ is next to nothing even where every feature speaks for the corpus."""
         bias, *others = astuple(self)
         return bias + _LARGEST_FEATURE * sum(max(weight, 0) for weight in others) < _NO_SHARE
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """`ngm` is None to leave NGM out. `corpus` takes an index, unless it is switched off."""
-
-    ngm: NgmSettings | None = field(default_factory=NgmSettings)
-    corpus: CorpusWeights | None = None
-
-    @classmethod
-    def read(cls, path: StrPath) -> "Recipe":
-        try:
-            if Path(path).stat().st_size > MAX_RECIPE_BYTES:
-                raise NgmError(f"a recipe may have at most {MAX_RECIPE_BYTES:,} bytes")
-            return cls._from_toml(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
-        except UnicodeDecodeError as error:
-            raise NgmError(f"recipe {path}: byte {error.start} is not UTF-8; save it as UTF-8") from error
-        except (NgmError, OSError, ValueError, OverflowError, RecursionError) as error:
-            raise NgmError(f"recipe {path}: {error}") from error
-
-    @classmethod
-    def _from_toml(cls, content: dict[str, Any]) -> "Recipe":
-        if not content:
-            raise NgmError("it is empty")
-        if (version := content.pop("format", FORMAT)) != FORMAT:
-            raise NgmError(f"it has format {version!r}, and this ngm_onnx reads format {FORMAT}")
-        _check_keys(content, cls, "the top level")
-        ngm, corpus = content.get("ngm", {}), content.get("corpus")
-        return cls(
-            None if ngm is False else NgmSettings(**_check_keys(ngm, NgmSettings, "[ngm]")),
-            None if corpus is None else CorpusWeights(**_check_keys(corpus, CorpusWeights, "[corpus]")),
-        )
-
-    def to_toml(self) -> str:
-        lines = [f"format = {FORMAT}"] + ["ngm = false"] * (self.ngm is None)
-        for name, section in asdict(self).items():
-            if section is not None:
-                lines += ["", f"[{name}]"]
-                lines += [
-                    f"{key} = {json.dumps(value)}" for key, value in section.items() if value is not None
-                ]
-        return "\n".join(lines) + "\n"
-
-
-def _check_keys(table: Any, settings: type, place: str) -> dict[str, Any]:
-    known = [entry.name for entry in fields(settings)]
-    if not isinstance(table, dict):
-        raise NgmError(f"{place} must be a table")
-    for key in table:
-        if key not in known:
-            raise NgmError(f"unknown key {key!r} in {place}, which takes {', '.join(known)}")
-    return table
 
 
 def _integer_set(name: str, values: Any) -> tuple[int, ...]:

@@ -17,12 +17,12 @@ from lm_eval.tasks import TaskManager
 from ngm_onnx.corpus.overlap import Overlap
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath, check_file, new_file
-from ngm_onnx.measure.corpora import corpora_in
+from ngm_onnx.generation.sampling import Sampling
+from ngm_onnx.measure.eval.corpora import corpora_in
 from ngm_onnx.measure.harness import OnnxLM
 from ngm_onnx.measure.scoring import Pair
 from ngm_onnx.measure.statistics import Difference, over_items
 from ngm_onnx.progress import Remarks
-from ngm_onnx.runtime.sampling import Sampling
 
 _RUN_CODE = "runs the code that the model writes; allow that with --run-code, in a sandbox"
 _SHORTEST_TELLING_TEXT = 40  # characters; a label or a short answer is in any corpus

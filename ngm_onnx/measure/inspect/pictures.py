@@ -8,7 +8,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from ngm_onnx.folders import StrPath, check_picture, new_file
-from ngm_onnx.measure.alignment import Alignment
+from ngm_onnx.measure.inspect.alignment import Alignment
 
 
 def draw_alignment(found: Alignment, output: StrPath, *, force: bool = False) -> Path:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.windows import scored_tokens
-from ngm_onnx.passes.recipe import NgmSettings
+from ngm_onnx.passes.settings import NgmSettings
 
 SIZES = (1, 2, 3, 5)
 

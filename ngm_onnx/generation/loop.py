@@ -10,10 +10,10 @@ import numpy as np
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
-from ngm_onnx.runtime.drafting import Drafter
-from ngm_onnx.runtime.guessing import Guesser
+from ngm_onnx.generation.drafting import Drafter
+from ngm_onnx.generation.guessing import Guesser
+from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.runtime.runner import Decoding, Runner
-from ngm_onnx.runtime.sampling import Sampling
 from ngm_onnx.text.chat import Chat, Prompt
 from ngm_onnx.text.decoding import TextStream
 

@@ -2,15 +2,23 @@
 
 import numpy as np
 
-from ngm_onnx.runtime.guessing import Guess, Guesser, spell
+from ngm_onnx.generation.guessing import Guess, Guesser, spell
 
 MAX_DRAFT = 16
 
+# Costs and gains are in plain steps: those with no draft.
 _JUMP, _SLOPE = 0.05, 0.08  # until steps have been timed
-_MEMORY = 0.97  # how much of the evidence on costs and gains is kept at each step
-_ALLOWANCE = 0.01  # of each step may be lost on trying drafts
-_CAUTION, _CREDIT = 1.0, 10.0
+_LEAST_SLOPE = 0.005
+_KEPT_AT_RESTART = 0.75  # of the fit; the rest is doubt, or one slow spell could end all drafts
 _TRUST_IN_PRIOR = 0.5  # in steps
+_TYPICAL_DRAFT = 4  # tokens; the prior on the slope weighs as much as a step that drafts so many
+_INTERRUPTED = 2  # a step that takes this many times its due says nothing about the model
+_MEMORY = 0.97  # how much of the evidence on costs and gains is kept at each step
+_FIRST_TOKENS, _FIRST_COST = 3.0, 2.0  # the pace that a sequence is assumed to start at
+_ALLOWANCE = 0.01  # of each step may be lost on trying drafts
+_MOST_SAVED = 10.0  # so that early gains do not pay for a long run of losses
+# Costs are measured against plain steps, so the longer there was none, the more a draft must gain.
+_HURDLE_PER_STEP, _HIGHEST_HURDLE = 0.02, 0.3
 
 
 class StepCosts:
@@ -21,9 +29,11 @@ class StepCosts:
         self.restart()
 
     def restart(self) -> None:
-        """A new context has a new base. The prior keeps some doubt, or a slow spell could end all drafts."""
-        self.jump, self.slope = 0.75 * self.jump + 0.25 * _JUMP, 0.75 * self.slope + 0.25 * _SLOPE
-        ties = np.array([[-self.jump, 1, 0], [-4 * self.slope, 0, 4]])
+        """A new context has a new base. The fit so far becomes the prior."""
+        self.jump = _JUMP + _KEPT_AT_RESTART * (self.jump - _JUMP)
+        self.slope = _SLOPE + _KEPT_AT_RESTART * (self.slope - _SLOPE)
+        # The unknowns are base, base * jump and base * slope. Each row is 0 where they agree with the prior.
+        ties = np.array([[-self.jump, 1, 0], [-self.slope, 0, 1]]) * [[1], [_TYPICAL_DRAFT]]
         self._prior = _TRUST_IN_PRIOR * ties.T @ ties
         self._squares, self._sums, self._base = np.zeros((3, 3)), np.zeros(3), 0.0
 
@@ -32,18 +42,15 @@ class StepCosts:
         return 1 + self.jump * (drafted > 0) + self.slope * drafted
 
     def observe(self, drafted: int, seconds: float) -> None:
-        if self._base:  # an interruption says nothing about the model
-            seconds = min(seconds, 2 * self._base * self.of(drafted))
+        if self._base:
+            seconds = min(seconds, _INTERRUPTED * self._base * self.of(drafted))
         row = np.array([1.0, drafted > 0, drafted])
         self._squares = _MEMORY * self._squares + row * row[:, None]
         self._sums = _MEMORY * self._sums + row * seconds
         base, jump, slope = np.linalg.solve(self._squares + self._prior, self._sums).tolist()
         if base > 0:
-            self._base, self.jump, self.slope = (
-                base,
-                min(max(jump / base, 0), 1),
-                min(max(slope / base, 0.005), 1),
-            )
+            self._base, self.jump = base, min(max(jump / base, 0), 1)
+            self.slope = min(max(slope / base, _LEAST_SLOPE), 1)
 
 
 class Drafter:
@@ -54,7 +61,7 @@ class Drafter:
         self.start([])
 
     def start(self, ids: list[int]) -> None:
-        self._context, self._tokens, self._cost = spell(ids), 3.0, 2.0
+        self._context, self._tokens, self._cost = spell(ids), _FIRST_TOKENS, _FIRST_COST
         self._guesses: list[Guess] = []
         self._since_plain, self._saved = 0, 0.0
         """Steps since one had no draft; and the plain steps that drafts have lately saved, or lost."""
@@ -63,16 +70,17 @@ class Drafter:
     def propose(self, most: int) -> list[int]:
         """The draft whose expected tokens exceed by most what its time would yield at the recent pace."""
         context, self._guesses = self._context, []
-        pace = self._tokens / self._cost + _CAUTION * max(-self._saved, 0)  # dearer while drafts lose
-        reached, gain, best_length = 1.0, -pace * self._costs.jump, 0
-        # Costs are measured against plain steps, so the longer there was none, the more a draft must gain.
-        best_gain = min(0.02 * self._since_plain, 0.3)
+        recent_loss = max(-self._saved, 0)
+        pace = self._tokens / self._cost + recent_loss  # time is dearer while drafts lose it
+        token_price, gain = pace * self._costs.slope, -pace * self._costs.jump
+        best_gain, best_length = min(_HURDLE_PER_STEP * self._since_plain, _HIGHEST_HURDLE), 0
+        all_right = 1.0  # the chance that every guess so far is
         while len(self._guesses) < min(most, MAX_DRAFT) and (guess := self.guesser.best(context)):
             self._guesses.append(guess)
-            reached *= guess.probability
-            if reached < pace * self._costs.slope:
+            all_right *= guess.probability
+            if all_right < token_price:
                 break
-            gain += reached - pace * self._costs.slope
+            gain += all_right - token_price
             if gain > best_gain:
                 best_gain, best_length = gain, len(self._guesses)
             context += chr(guess.token)
@@ -85,6 +93,6 @@ class Drafter:
         self._context += spell(tokens)
         self._since_plain = self._since_plain + 1 if drafted else 0
         self._costs.observe(drafted, seconds)
-        self._saved = min(self._saved + len(tokens) - self._costs.of(drafted) + _ALLOWANCE, _CREDIT)
+        self._saved = min(self._saved + len(tokens) - self._costs.of(drafted) + _ALLOWANCE, _MOST_SAVED)
         self._tokens = _MEMORY * self._tokens + len(tokens)
         self._cost = _MEMORY * self._cost + self._costs.of(drafted)

@@ -110,7 +110,7 @@ sys.exit(ngm_onnx.cli.main(["transform", sys.argv[1], "-o", sys.argv[2], "--forc
 
 def test_a_disk_that_fills_leaves_nothing(source, tmp_path):
     code = """
-import resource, sys, ngm_onnx.cli, ngm_onnx.passes.transform
+import resource, sys, ngm_onnx.cli, ngm_onnx.pipeline.transform
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 sys.exit(ngm_onnx.cli.main(["transform", sys.argv[1], "-o", sys.argv[2]]))"""
     run = python(code, source, tmp_path / "out")

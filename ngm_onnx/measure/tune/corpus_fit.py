@@ -1,14 +1,15 @@
-"""Fit the corpus memory's weights to a text, from one pass of the model."""
+"""Fit the corpus memory's weights to a text, from the evidence that the graph itself gathers in one pass."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, fields
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
 
-from ngm_onnx.corpus.index import Index
-from ngm_onnx.corpus.tables import MAX_CONTINUATIONS, MAX_LENGTH
-from ngm_onnx.passes.recipe import CorpusWeights
+from ngm_onnx.measure.scoring import score_logits
+from ngm_onnx.passes.settings import CorpusWeights
+from ngm_onnx.runtime.runner import Runner
 
 _PULL_TO_DEFAULTS = 0.5  # nats for a squared unit of weight; it matters only where the text says little
 
@@ -22,31 +23,18 @@ class Observations(NamedTuple):
     log_corpus: np.ndarray
 
 
-def features(length: int, count: int, followers: np.ndarray, log_p: np.ndarray) -> np.ndarray:
-    """Of one match, in the order of `CorpusWeights`. `log_p` is the model's distribution."""
-    shares = np.unique(followers, return_counts=True)[1] / len(followers)
-    purity = shares @ shares * np.log(len(followers))
-    confidence, agreement = np.exp(log_p.max()), np.exp(log_p[followers]).mean()
-    return np.array([1, np.log(length), np.log(count), len(shares) == 1, purity, confidence, agreement])
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def observe(
-    index: Index, ids: np.ndarray, logits: np.ndarray, caps: tuple[int, int] = (MAX_LENGTH, MAX_CONTINUATIONS)
-) -> Observations:
-    """One window: its ids, and the model's logits at each of them."""
-    rows = []
-    for t, target in enumerate(ids[1:]):
-        log_p = log_softmax(logits[t])
-        length, count, followers = index.sample(ids[: t + 1], *caps)
-        share = np.mean(followers == target) if length else 0
-        seen = features(length, count, followers, log_p) if length else np.zeros(len(fields(CorpusWeights)))
-        rows.append((length, seen, log_p[target], np.log(share) if share else -np.inf))
-    return Observations(*map(np.array, zip(*rows, strict=True)))
+def observe(runner: Runner, ids: np.ndarray) -> Observations:
+    """One window. The runner's graph has the corpus pass's values as outputs."""
+    names = [field.name for field in fields(CorpusWeights) if field.name != "bias"]
+    decoding = runner.start(len(ids), outputs=["unmixed", "matched", "token", "share", *names])
+    decoding.step(ids[None, :-1])
+    seen = {name: value[0] for name, value in decoding.outputs.items()}
+    features = np.hstack([np.ones_like(seen["matched"]), *(seen[name] for name in names)])
+    share = np.max(seen["share"] * (seen["token"] == ids[1:, None]), axis=1)
+    with np.errstate(divide="ignore"):
+        return Observations(
+            seen["matched"][:, 0], features, -score_logits(seen["unmixed"], ids[1:]).losses, np.log(share)
+        )
 
 
 def losses(seen: Observations, weights: CorpusWeights) -> np.ndarray:
@@ -55,8 +43,6 @@ def losses(seen: Observations, weights: CorpusWeights) -> np.ndarray:
 
 
 def fit(windows: Sequence[Observations]) -> CorpusWeights:
-    from scipy.optimize import minimize
-
     seen = Observations(*map(np.concatenate, zip(*windows, strict=True)))
     defaults = np.array(astuple(CorpusWeights()))
 

@@ -1,0 +1,1 @@
+"""`generate`: the loop, sampling and drafting."""

@@ -1,0 +1,1 @@
+"""`eval`: whether a memory helps, on a text or on tasks."""

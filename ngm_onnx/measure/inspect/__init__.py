@@ -1,0 +1,1 @@
+"""`inspect --text`: what NGM sees inside a model."""

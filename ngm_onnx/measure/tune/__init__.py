@@ -1,0 +1,1 @@
+"""`tune`: the settings that suit a text."""

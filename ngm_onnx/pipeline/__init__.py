@@ -1,0 +1,1 @@
+"""`transform` itself: the recipe, the passes in their order, and the output folder."""
