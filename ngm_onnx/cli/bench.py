@@ -9,11 +9,9 @@ from ngm_onnx.folders import check_picture
 if TYPE_CHECKING:
     from ngm_onnx.measure.bench.compare import Benchmark
 
-_OPTIONS = ("lengths", "batches", "phases", "seconds", "loads", "threads", "all_logits", "device")
-
 
 def add(verbs: Verbs) -> None:
-    parser = verb(verbs, "bench", run, "time a model against its base", "bench model-ngm --plot latency.png")
+    parser = verb(verbs, "bench", run, "time a model against its base", "model-ngm --plot latency.png")
     add_model(parser)
     parser.add_argument("--base", metavar="MODEL", help="default: the model with its memory taken out")
     parser.add_argument("--plot", metavar="PNG", help="draw the latency figure")
@@ -31,7 +29,7 @@ def run(args: argparse.Namespace) -> Reply:
     draw = args.plot and ngm_onnx.draw_latency  # a missing extra shows before the minutes of timing
     if args.plot:
         check_picture(args.plot, force=args.force)
-    found = ngm_onnx.bench(args.model, args.base, **given(args, *_OPTIONS))
+    found = ngm_onnx.bench(**given(args, but=("plot", "force")))
     written = f"\nWrote {draw(found, args.plot, force=args.force)}" if draw else ""
     return Reply(asdict(found), describe(found) + written)
 

@@ -1,5 +1,6 @@
 import argparse
 from dataclasses import asdict
+from inspect import signature
 from typing import TYPE_CHECKING
 
 import ngm_onnx
@@ -8,16 +9,9 @@ from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, describe_lef
 if TYPE_CHECKING:
     from ngm_onnx.measure.eval.tasks import TaskScore
 
-_COMMON = ("base", "seed", "device")
-_FOR_TEXT = ("fields", "max_tokens", "window")
-_FOR_TASKS = (
-    *("task_folder", "limit", "shots", "chat", "batch_size", "max_new_tokens"),
-    *("temperature", "top_k", "top_p", "run_code", "samples", "force"),
-)
-
 
 def add(verbs: Verbs) -> None:
-    parser = verb(verbs, "eval", run, "tell whether the memory helps", "eval model-ngm --text notes.txt")
+    parser = verb(verbs, "eval", run, "tell whether the memory helps", "model-ngm --text notes.txt")
     add_model(parser)
     parser.add_argument("--base", metavar="MODEL", help="default: MODEL with its memory taken out")
     what = parser.add_mutually_exclusive_group(required=True)
@@ -45,18 +39,18 @@ def add(verbs: Verbs) -> None:
     option("--run-code", action="store_true", default=None, help="let a task run code that the model wrote")
     option("--samples", metavar="JSONL", help="write each prompt and its answers here")
     option("--force", action="store_true", default=None, help="replace an existing file of samples")
-    parser.set_defaults(misuse=parser.error)
 
 
 def run(args: argparse.Namespace) -> Reply:
-    if stray := given(args, *(_FOR_TASKS if args.texts else _FOR_TEXT)):
+    measure = ngm_onnx.evaluate if args.texts else ngm_onnx.evaluate_tasks
+    if stray := given(args, but=signature(measure).parameters):
         name = next(iter(stray)).replace("_", "-").replace("fields", "field")
         args.misuse(f"--{name} does not go with {'--text' if args.texts else '--tasks'}")
     return _text(args) if args.texts else _tasks(args)
 
 
 def _text(args: argparse.Namespace) -> Reply:
-    found = ngm_onnx.evaluate(args.model, args.texts, **given(args, *_COMMON, *_FOR_TEXT))
+    found = ngm_onnx.evaluate(**given(args))
     sampled = f", sampled from {found.text_tokens:,} (--max-tokens 0 takes all)"
     rows = [
         ("tokens", f"{found.tokens:,}" + sampled * (found.tokens < found.text_tokens)),
@@ -77,7 +71,7 @@ def _text(args: argparse.Namespace) -> Reply:
 
 
 def _tasks(args: argparse.Namespace) -> Reply:
-    scores = ngm_onnx.evaluate_tasks(args.model, args.tasks, **given(args, *_COMMON, *_FOR_TASKS))
+    scores = ngm_onnx.evaluate_tasks(**given(args))
     header = ("task", "metric", "items", "score", "base", "change, 95% interval", "verdict")
     left_out = {score.task: score.corpus_items for score in scores if score.corpus_items}
     notes = [f"{task}: left out {count:,} items that are in the corpus" for task, count in left_out.items()]

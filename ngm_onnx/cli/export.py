@@ -6,7 +6,7 @@ from ngm_onnx.cli.shared import Reply, Verbs, add_output_folder, command, verb
 
 def add(verbs: Verbs) -> None:
     parser = verb(
-        verbs, "export", run, "export a PyTorch model to ONNX", "export HuggingFaceTB/SmolLM2-135M-Instruct"
+        verbs, "export", run, "export a PyTorch model to ONNX", "HuggingFaceTB/SmolLM2-135M-Instruct"
     )
     parser.add_argument("source", metavar="HF_ID_OR_FOLDER")
     parser.add_argument("--dtype", choices=("fp32", "fp16"), default="fp32", help="default: fp32")

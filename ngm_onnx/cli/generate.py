@@ -2,20 +2,18 @@ import argparse
 from dataclasses import asdict
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_model, as_text, verb
+from ngm_onnx.cli.shared import Reply, Verbs, add_model, as_text, given, verb
 
 
 def add(verbs: Verbs) -> None:
-    parser = verb(verbs, "generate", run, "continue a prompt", 'generate model-ngm "What is gravity?"')
+    parser = verb(verbs, "generate", run, "continue a prompt", 'model-ngm "What is gravity?"')
     add_model(parser)
     parser.add_argument("prompt", metavar="PROMPT")
-    parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="default: 128")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 128")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument(
-        "--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy"
-    )
+    parser.add_argument("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="or from those that make up P")
+    parser.add_argument("--top-p", type=float, metavar="P", help="or from those that make up P")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument(
         "--draft",
@@ -26,21 +24,6 @@ def add(verbs: Verbs) -> None:
 
 
 def run(args: argparse.Namespace) -> Reply:
-    names = (
-        "device",
-        "max_new_tokens",
-        "raw",
-        "temperature",
-        "top_k",
-        "top_p",
-        "seed",
-        "draft",
-        "draft_corpus",
-    )
-    result = ngm_onnx.generate(
-        args.model,
-        args.prompt,
-        on_text=None if args.json else lambda text: print(as_text(text), end="", flush=True),
-        **{name: getattr(args, name) for name in names},
-    )
+    show = None if args.json else lambda text: print(as_text(text), end="", flush=True)
+    result = ngm_onnx.generate(**given(args), on_text=show)
     return Reply(asdict(result), "")

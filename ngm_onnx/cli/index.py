@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_fields, command, table, verb
+from ngm_onnx.cli.shared import READABLE, Reply, Verbs, add_fields, add_force, command, given, table, verb
 from ngm_onnx.text.files import suffix_of
 from ngm_onnx.text.skips import by_reason
 
@@ -24,18 +24,11 @@ def add(verbs: Verbs) -> None:
     group = verbs.add_parser("index", help=summary, description=summary.capitalize() + ".", epilog=example)
     actions = group.add_subparsers(required=True, metavar="ACTION")
 
-    parser = verb(
-        actions, "build", _build, "index texts", "index build notes/ --tokenizer model/ -o notes.index"
-    )
-    parser.add_argument(
-        "files",
-        nargs="+",
-        metavar="FILE",
-        help="text, JSON, CSV, Parquet, HTML, PDF, Word, a notebook or a folder",
-    )
+    parser = verb(actions, "build", _build, "index texts", "notes/ --tokenizer model/ -o notes.index")
+    parser.add_argument("paths", nargs="+", metavar="FILE", help=READABLE)
     parser.add_argument("--tokenizer", required=True, metavar="MODEL_OR_HF_ID", help="whose tokenizer to use")
     parser.add_argument("-o", "--output", required=True, metavar="INDEX", help="the folder to write")
-    parser.add_argument("--force", action="store_true", help="replace an index")
+    add_force(parser, "an index")
     add_fields(parser)
     parser.add_argument(
         "--verbatim",
@@ -43,35 +36,25 @@ def add(verbs: Verbs) -> None:
         help="keep markup and base64, and read JSON and CSV whole unless --field is given",
     )
 
-    parser = verb(actions, "list", _list, "list the documents in an index", "index list notes.index")
+    parser = verb(actions, "list", _list, "list the documents in an index", "notes.index")
     _add_index(parser)
 
-    parser = verb(actions, "count", _count, "count a phrase", 'index count notes.index " per day"')
+    parser = verb(actions, "count", _count, "count a phrase", 'notes.index " per day"')
     _add_query(parser, "the phrase; in mid-sentence it starts with a space")
 
-    parser = verb(actions, "next", _next, "show what follows a context", 'index next notes.index "How many"')
+    parser = verb(actions, "next", _next, "show what follows a context", 'notes.index "How many"')
     _add_query(parser, "the context")
     _add_order(parser)
     parser.add_argument("--top", type=_positive, default=10, help="how many tokens to list; default: 10")
     parser.add_argument("--continuation", metavar="TEXT", help="also give this text's probability")
 
     parser = verb(
-        actions,
-        "search",
-        _search,
-        "show the documents that hold a phrase",
-        'index search notes.index " per day"',
+        actions, "search", _search, "show the documents that hold a phrase", 'notes.index " per day"'
     )
     _add_query(parser, "the phrase; in mid-sentence it starts with a space")
     parser.add_argument("--limit", type=_positive, default=10, help="how many documents to list; default: 10")
 
-    parser = verb(
-        actions,
-        "generate",
-        _generate,
-        "sample text from the corpus",
-        'index generate notes.index "The" --n 3',
-    )
+    parser = verb(actions, "generate", _generate, "sample text from the corpus", 'notes.index "The" --n 3')
     _add_query(parser, "the prompt, which may be left out", nargs="?")
     _add_order(parser)
     parser.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
@@ -99,15 +82,7 @@ def _positive(text: str) -> int:
 
 def _build(args: argparse.Namespace) -> Reply:
     skipped: list[str] = []
-    index = ngm_onnx.build_index(
-        args.files,
-        args.tokenizer,
-        args.output,
-        fields=args.fields,
-        verbatim=args.verbatim,
-        force=args.force,
-        skipped=skipped,
-    )
+    index = ngm_onnx.build_index(**given(args), skipped=skipped)
     facts = ("path", "num_documents", "num_tokens", "num_bytes", "vocab_size", "fingerprint")
     (suffixes, largest), reasons = _contents(index), by_reason(skipped)
     data = {fact: getattr(index, fact) for fact in facts}

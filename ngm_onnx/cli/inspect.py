@@ -23,13 +23,12 @@ if TYPE_CHECKING:
 
 
 def add(verbs: Verbs) -> None:
-    parser = verb(verbs, "inspect", run, "show what is found in a model", "inspect model.onnx")
+    parser = verb(verbs, "inspect", run, "show what is found in a model", "model.onnx")
     add_model(parser)
     add_texts(parser)
     parser.add_argument("--plot", metavar="PNG", help="draw how the stream meets the text's n-gram vectors")
     add_force(parser, "an existing picture")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="of the text; default: 2000")
-    parser.set_defaults(misuse=parser.error)
 
 
 def run(args: argparse.Namespace) -> Reply:
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> Reply:
     ]
     if not args.texts:
         return Reply(asdict(found), table(rows))
-    seen = ngm_onnx.alignment(args.model, args.texts, **given(args, "fields", "max_tokens", "device"))
+    seen = ngm_onnx.alignment(**given(args, but=("plot", "force")))
     picture = ngm_onnx.draw_alignment(seen, args.plot, force=args.force) if args.plot else None
     lines = [table(rows), "", _layers(seen), *[f"Wrote {picture}"] * bool(picture)]
     return Reply(asdict(found) | {"alignment": asdict(seen), "plot": picture}, "\n".join(lines))

@@ -3,13 +3,15 @@
 import argparse
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from ngm_onnx.decoder.memory import Memory
 
 Verbs: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+READABLE = "text, JSON, CSV, Parquet, HTML, PDF, Word, a notebook or a folder"
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -25,16 +27,16 @@ class Reply(NamedTuple):
 def verb(
     verbs: Verbs, name: str, run: Callable[[argparse.Namespace], Reply], summary: str, example: str
 ) -> argparse.ArgumentParser:
-    """Add a verb, with --json and an example in its help."""
+    """Add a verb, with --json. `example` holds the arguments of the one that its help shows."""
     parser = verbs.add_parser(
         name,
         help=summary,
         description=summary[0].upper() + summary[1:] + ".",
-        epilog=f"example:\n  ngm-onnx {example}",
+        epilog=f"example:\n  %(prog)s {example}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, misuse=parser.error)
     return parser
 
 
@@ -74,14 +76,15 @@ def add_texts(parser: argparse.ArgumentParser, group: Any = None, *, required: b
         action="extend",
         required=required,
         metavar="FILE",
-        help="text, JSON, CSV, Parquet, HTML, PDF, Word, a notebook or a folder",
+        help=READABLE,
     )
     add_fields(parser)
 
 
-def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Those of these options that have a value, so that the others keep the function's default."""
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+def given(args: argparse.Namespace, *, but: Collection[str] = ()) -> dict[str, Any]:
+    """A verb's options as its function's arguments. One with no value keeps the function's default."""
+    left_out = {"run", "misuse", "json", *but}
+    return {name: value for name, value in vars(args).items() if value is not None and name not in left_out}
 
 
 def integers(text: str) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from ngm_onnx.cli.shared import (
     add_output_folder,
     command,
     describe_memory,
+    given,
     integers,
     table,
     verb,
@@ -17,9 +18,7 @@ from ngm_onnx.passes.settings import GATES
 
 
 def add(verbs: Verbs) -> None:
-    parser = verb(
-        verbs, "transform", run, "write a copy of a model that has the memory", "transform model.onnx"
-    )
+    parser = verb(verbs, "transform", run, "write a copy of a model that has the memory", "model.onnx")
     parser.add_argument(
         "model", metavar="MODEL_OR_HF_ID", help="an .onnx file, its folder, or what export takes"
     )
@@ -36,8 +35,7 @@ def add(verbs: Verbs) -> None:
 
 
 def run(args: argparse.Namespace) -> Reply:
-    names = ("layers", "ngrams", "scale", "gate", "recipe", "corpus", "ngm", "force")
-    done = ngm_onnx.transform(args.model, args.output, **{name: getattr(args, name) for name in names})
+    done = ngm_onnx.transform(**given(args))
     rows = [*describe_memory(done.memory), ("nodes", f"{done.nodes_added} added")]
     if done.corpus_switched_off:
         rows.append(("corpus", "left out, text and all: the recipe switches it off"))

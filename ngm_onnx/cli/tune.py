@@ -19,7 +19,7 @@ from ngm_onnx.cli.shared import (
 
 def add(verbs: Verbs) -> None:
     parser = verb(
-        verbs, "tune", run, "find the settings that suit your text", "tune model --text notes/ -o recipe.toml"
+        verbs, "tune", run, "find the settings that suit your text", "model --text notes/ -o recipe.toml"
     )
     add_model(parser)
     add_texts(parser, required=True)
@@ -32,8 +32,7 @@ def add(verbs: Verbs) -> None:
 
 
 def run(args: argparse.Namespace) -> Reply:
-    options = given(args, "corpus", "ngm", "fields", "budget", "seed", "force", "device")
-    done = ngm_onnx.tune(args.model, args.texts, args.output, **options)
+    done = ngm_onnx.tune(**given(args))
     rows = [("tokens", f"{done.search_tokens:,} to choose on, {done.held_out_tokens:,} held out")]
     rows += describe_left_out(done.corpus_tokens)
     for name, trial in (("best NGM", done.ngm), ("corpus", done.corpus)):

@@ -12,7 +12,7 @@ _HEADER = ("runtime", "scenario", "error", "base error", "KL", "top-1", "effect"
 
 
 def add(verbs: Verbs) -> None:
-    parser = verb(verbs, "verify", run, "check a transformed model in each runtime", "verify model-ngm")
+    parser = verb(verbs, "verify", run, "check a transformed model in each runtime", "model-ngm")
     add_model(parser)
     parser.add_argument(
         "--reference", metavar="HF_ID_OR_FOLDER", help="the PyTorch model; default: the one export recorded"
