@@ -36,6 +36,15 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+@contextmanager
+def refusing(what: str, errors: type[Exception] | tuple[type[Exception], ...] = Exception) -> Iterator[None]:
+    """Turn another library's error into a refusal. By default any, as few have one class for all theirs."""
+    try:
+        yield
+    except errors as error:
+        raise NgmError(f"{what}: {first_line(error)}") from error
+
+
 def check_format(what: str, found: object, newest: int) -> None:
     """Whatever this or an earlier release stored opens."""
     if type(found) is not int or not 1 <= found <= newest:

@@ -37,6 +37,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_config(folder: Path, name: str) -> dict[str, Any]:
+    """One of a folder's JSON files; empty if there is none."""
+    return read_json(folder / name) if (folder / name).exists() else {}
+
+
 def check_output(output: Path, kind: str, *, force: bool, sources: Iterable[Path] = ()) -> None:
     """Refuse an output folder whose writing would lose something."""
     _check_not_source(output, sources)

@@ -19,6 +19,7 @@ from ngm_onnx.text.phrases import adds_space, encode_inside, ends_with, spaced_a
 from ngm_onnx.text.tokens import Tokenizer, encode, find_tokenizer, fingerprint, load_tokenizer
 
 _FREQUENT = 4096  # rows; the followers of a match this frequent are worth keeping
+_FIRST_REACH, _REACH_GROWTH = 16, 8  # in tokens; a query costs what its match does, however long the context
 
 
 class Next(NamedTuple):
@@ -172,13 +173,13 @@ class Index:
                 raise NgmError(f"the order n must be at least 1, not {n}")
             length = min(n - 1, len(ids))
             return self._next(length, suffixes.find(suffixes.key(ids[len(ids) - length :])))
-        reach = 16  # a query costs what its match does, however long the context
+        reach = _FIRST_REACH
         while True:
             key = suffixes.key(ids[-reach:])
             length, rows = suffixes.longest(key)
             if length < reach:
                 break
-            reach *= 8
+            reach *= _REACH_GROWTH
         while not (found := self._next(length, rows)).total:
             length, rows = suffixes.widen(key, rows)
         return found
@@ -226,9 +227,8 @@ class Index:
         ids, random = list(self.encode(prompt)), np.random.default_rng(seed and abs(seed))
         start = len(ids)
         while len(ids) - start < max_new_tokens and (found := self.next(ids, n)).total:
-            ids.append(
-                int(found.tokens[found.counts.cumsum().searchsorted(random.integers(found.total) + 1)])
-            )
+            draw = random.integers(found.total) + 1
+            ids.append(int(found.tokens[found.counts.cumsum().searchsorted(draw)]))
         return ids[start:]
 
     def search(self, phrase: str | Ids, limit: int = 10, margin: int = 12) -> Found:
@@ -246,9 +246,8 @@ class Index:
             start, end, at = int(starts[number]), int(starts[number + 1]) - 1, int(positions[firsts[number]])
             around = self._slice(max(start, at - margin), min(end, at + length + margin))
             snippet = self.decode(around, inside=at - margin > start)
-            hits.append(
-                Hit(number, names[number], int(firsts[number + 1] - firsts[number]), at - start, snippet)
-            )
+            occurrences = int(firsts[number + 1] - firsts[number])
+            hits.append(Hit(number, names[number], occurrences, at - start, snippet))
         return Found(len(positions), len(documents), hits)
 
     def _forms(self, phrase: str | Ids) -> Sequence[Ids]:

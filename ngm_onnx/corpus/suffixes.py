@@ -20,6 +20,7 @@ Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 
 _SMALLEST_BATCH = 32  # for fewer phrases, numpy's calls cost more than they save
 _BATCH = 4096
+_GALLOP = 16  # how many times further each look for the end of a key's rows goes
 
 
 class Suffixes:
@@ -114,9 +115,9 @@ class Suffixes:
 
         before = after = 1
         while before <= row and context(rows[row - before]) == key:
-            before *= 16
+            before *= _GALLOP
         while row + after <= len(rows) and context(rows[row + after - 1]) == key:
-            after *= 16
+            after *= _GALLOP
         return range(
             bisect_left(rows, key, max(row - before + 1, 0), row, key=context),
             bisect_right(rows, key, row, min(row + after - 1, len(rows)), key=context),

@@ -45,9 +45,8 @@ class State:
         if (writer := self.writer()) is None or flow.rank_of(self.declared) != 4:
             return Role.RECURRENT
         appends = writer.op_type == "Concat" and writer.attributes.get_int("axis") in (2, -2)
-        return (
-            Role.SELF if appends or self.past is None or writer.op_type in ATTENTION_OPS else Role.RECURRENT
-        )
+        holds_positions = appends or self.past is None or writer.op_type in ATTENTION_OPS
+        return Role.SELF if holds_positions else Role.RECURRENT
 
     @property
     def can_share(self) -> bool:

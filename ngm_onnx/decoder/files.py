@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ngm_onnx.errors import NgmError, first_line
-from ngm_onnx.folders import StrPath, read_json
+from ngm_onnx.errors import NgmError, refusing
+from ngm_onnx.folders import StrPath, read_config
 
 MAX_GRAPH_BYTES = 2**31 - 1
 """Protobuf's limit. External data has none."""
@@ -41,9 +41,7 @@ class ModelFiles:
         return [ModelFiles(path, self.folder) for path in _graphs_in(self.graph.parent) if path != self.graph]
 
     def config(self, name: str) -> dict[str, Any]:
-        """One of the folder's JSON files; empty if there is none."""
-        path = self.folder / name
-        return read_json(path) if path.exists() else {}
+        return read_config(self.folder, name)
 
     def load(self) -> ir.Model:
         """Parse the graph. External weights stay on disk, and are checked to be all there."""
@@ -53,12 +51,8 @@ class ModelFiles:
             raise NgmError(f"{self.graph} is empty")
         if size > MAX_GRAPH_BYTES:
             raise NgmError(f"{self.graph} is not an ONNX graph: it is larger than the format's 2 GB limit")
-        try:
+        with refusing(f"{self.graph} is truncated, damaged or not an ONNX model"):
             model = ir.load(self.graph, format="protobuf")
-        except Exception as error:  # protobuf and onnx_ir have no narrower class in common
-            raise NgmError(
-                f"{self.graph} is truncated, damaged or not an ONNX model: {first_line(error)}"
-            ) from error
         if len(model.graph) == 0 or not model.graph.outputs or "" not in model.opset_imports:
             raise NgmError(f"{self.graph} is truncated or not an ONNX model: it holds no complete graph")
         for node in model.graph.all_nodes():
@@ -117,7 +111,7 @@ def _graph_in(folder: Path) -> Path:
     graphs = _graphs_in(folder) or _graphs_in(folder / "onnx")
     if not graphs:
         raise NgmError(f"{folder} holds no .onnx file; the export verb makes one from PyTorch weights")
-    named = dig(ModelFiles(graphs[0], folder).config("genai_config.json"), "model", "decoder", "filename")
+    named = dig(read_config(folder, "genai_config.json"), "model", "decoder", "filename")
     chosen = [graph for name in (named, *_USUAL_NAMES) for graph in graphs if graph.name == name]
     if not chosen and len(graphs) > 1:
         raise NgmError(f"{folder} holds several graphs; name one: {', '.join(g.name for g in graphs)}")

@@ -1,7 +1,7 @@
 """Put the findings together, and check them against each other and against the configs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from ngm_onnx.decoder.embedding import Embedding, find_embedding
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import has_memory
 from ngm_onnx.decoder.stream import PROJECTIONS, LayerOutput, find_layers
-from ngm_onnx.errors import NgmError, first_line
+from ngm_onnx.errors import NgmError, refusing
 
 _HAS_MEMORY = "the model already has an n-gram memory; start from the original"
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ir.passes.PassError, ir.serde.SerdeError)
@@ -91,13 +91,9 @@ def find_decoder(model: ir.Model, stated_layers: Mapping[str, int] | None = None
     return Decoder(model, interface, bodies, num_layers=next(iter(stated.values())))
 
 
-@contextmanager
-def well_formed() -> Iterator[None]:
+def well_formed() -> AbstractContextManager[None]:
     """A damaged file can still parse, into nodes that lack inputs, types or attributes."""
-    try:
-        yield
-    except _MALFORMED as error:
-        raise NgmError(f"the graph is malformed: {first_line(error)}") from error
+    return refusing("the graph is malformed", _MALFORMED)
 
 
 def _shows_memory(interface: Interface, graph: ir.Graph) -> bool:

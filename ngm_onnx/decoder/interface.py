@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 
 import onnx_ir as ir
 
@@ -84,7 +85,5 @@ class Interface:
 
     def cache_layers(self) -> list[list[State]]:
         """The key and value tensors of each attention layer."""
-        states = sorted(
-            (state for state in self.states if state.role is Role.SELF), key=lambda state: state.layer
-        )
-        return [list(group) for _, group in groupby(states, lambda state: state.layer)]
+        own, layer = [state for state in self.states if state.role is Role.SELF], attrgetter("layer")
+        return [list(group) for _, group in groupby(sorted(own, key=layer), layer)]

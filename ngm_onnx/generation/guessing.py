@@ -51,12 +51,7 @@ class Guesser:
     def offers(self, context: str) -> list[Guess]:
         """Each source's candidate for the token after a spelled context."""
         tail = context[-_MAX_LENGTH:]
-        matches = [_longest(context, tail), _longest(self._earlier, tail), _Match(0, 0, [])]
-        if self._corpus is not None:
-            length, total, followers = self._corpus.sample(
-                [*map(ord, tail)], _MAX_LENGTH, _CORPUS_OCCURRENCES
-            )
-            matches[2] = _Match(length, total, followers.tolist())
+        matches = [_longest(context, tail), _longest(self._earlier, tail), self._in_corpus(tail)]
         guesses = []
         for token in dict.fromkeys(max(found, key=found.count) for _, _, found in matches if found):
             row = [1.0, chr(token) in context]
@@ -64,7 +59,8 @@ class Guesser:
                 share, log_length = found.count(token) / (len(found) or 1), math.log1p(length)
                 row += [share, share * log_length, share * math.log1p(total), log_length]
             features = np.array(row)
-            guesses.append(Guess(token, 0.5 + math.tanh(features @ self._weights / 2) / 2, features))
+            probability = 0.5 + math.tanh(features @ self._weights / 2) / 2  # a sigmoid that cannot overflow
+            guesses.append(Guess(token, probability, features))
         return guesses
 
     def best(self, context: str) -> Guess | None:
@@ -79,6 +75,12 @@ class Guesser:
 
     def remember(self, output: list[int]) -> None:
         self._earlier = (self._earlier + spell(output) + chr(_END))[-_EARLIER_TOKENS:]
+
+    def _in_corpus(self, tail: str) -> _Match:
+        if self._corpus is None:
+            return _Match(0, 0, [])
+        length, total, followers = self._corpus.sample([*map(ord, tail)], _MAX_LENGTH, _CORPUS_OCCURRENCES)
+        return _Match(length, total, followers.tolist())
 
 
 def _longest(text: str, tail: str) -> _Match:

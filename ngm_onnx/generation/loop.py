@@ -145,9 +145,8 @@ class Generator:
         steps = 0
         while not all(row.done for row in rows):
             steps += 1
-            for row, logits in zip(
-                rows, decoding.step(np.array([row.ids[-1:] for row in rows])), strict=True
-            ):
+            last_tokens = np.array([row.ids[-1:] for row in rows])
+            for row, logits in zip(rows, decoding.step(last_tokens), strict=True):
                 if not row.done:
                     row.take(logits[0])
         return steps

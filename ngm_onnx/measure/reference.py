@@ -19,7 +19,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ngm_onnx.errors import NgmError, first_line
+from ngm_onnx.errors import NgmError, refusing
 
 GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -48,22 +48,19 @@ def injected_term(h: Tensor, e: Tensor, ngrams: Collection[int], scale: float, g
 @dataclass(frozen=True)
 class Result:
     logits: Tensor  # [tokens, vocabulary]
-    hidden_states: list[
-        Tensor
-    ]  # each layer's output [tokens, width], memory included; empty unless asked for
+    hidden_states: list[Tensor]
+    """Each layer's output [tokens, width], memory included; empty unless asked for."""
 
 
 def load(source: str | Path) -> nn.Module:
     """A language or vision-language model from a Hub id or a folder, in fp32. Its own code is never run."""
-    try:
+    with refusing(f"cannot load the PyTorch model {source}", (OSError, ValueError)):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
         # Eager attention is the one implementation that leaves out no part of a model, such as soft caps.
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
         return auto.from_pretrained(source, **options).eval()
-    except (OSError, ValueError) as error:
-        raise NgmError(f"cannot load the PyTorch model {source}: {first_line(error)}") from error
 
 
 def decoder_layers(model: nn.Module) -> nn.ModuleList:

@@ -1,7 +1,7 @@
 """How well a loaded model predicts given tokens, in bounded memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ MAX_LOGITS = 2**25
 """In one step: 128 MB."""
 
 _LONGEST_STEP = 512
+_LARGE_VOCABULARY = 2**18  # assumed where the graph states none
 _ROWS_AT_ONCE = 8  # these stay in the processor's cache
 
 
@@ -32,23 +33,17 @@ class Scores(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-@dataclass(frozen=True)
-class Pair:
-    """A model and what to compare it with. Each loads when called, so that only one need be in memory."""
+def loaders(model: StrPath, base: StrPath | None, device: str) -> list[Callable[[], Runner]]:
+    """Of a model and what to compare it with, so that only one need be in memory at a time.
 
-    model: Callable[[], Runner]
-    base: Callable[[], Runner] | None
-
-    @classmethod
-    def of(cls, model: StrPath, base: StrPath | None, device: str) -> "Pair":
-        """With no `base`, that is the model with its memory taken out; None if it has no memory."""
-        files = ModelFiles.find(model)
-        if base is not None:
-            if len({fingerprint(find_tokenizer(f.folder)) for f in (files, ModelFiles.find(base))}) > 1:
-                raise NgmError(f"{model} and {base} have different vocabularies, so they cannot be compared")
-            return cls(lambda: Runner(model, device), lambda: Runner(base, device))
-        stripped = (lambda: Runner(model, device, remove_memory)) if has_memory(files.load()) else None
-        return cls(lambda: Runner(model, device), stripped)
+    With no `base`, that is the model with its memory taken out; there is none if it has no memory.
+    """
+    files, load = ModelFiles.find(model), partial(Runner, model, device)
+    if base is None:
+        return [load, partial(load, remove_memory)] if has_memory(files.load()) else [load]
+    if len({fingerprint(find_tokenizer(f.folder)) for f in (files, ModelFiles.find(base))}) > 1:
+        raise NgmError(f"{model} and {base} have different vocabularies, so they cannot be compared")
+    return [load, partial(Runner, base, device)]
 
 
 class Scorer:
@@ -79,7 +74,8 @@ class Scorer:
         shared = int(np.cumprod(self._held[:shared] == ids[:shared]).sum())
         self._decoding.rewind(shared)
         self._decoding.inputs = self.inputs
-        step = min(MAX_LOGITS // (self.runner.vocab_size or 2**18), _LONGEST_STEP) if rewinds else len(ids)
+        fitting = MAX_LOGITS // (self.runner.vocab_size or _LARGE_VOCABULARY)
+        step = min(fitting, _LONGEST_STEP) if rewinds else len(ids)
         for start in range(shared, len(ids), step):
             end = min(start + step, len(ids))
             logits = self._decoding.step(ids[None, start:end], keep=max(end - max(start, first), 1))

@@ -25,6 +25,5 @@ def tap(model: ir.Model, sums: Sequence[Mapping[str, Sequence[ir.Value]]]) -> No
 
 def tap_exposed(model: ir.Model) -> None:
     """Output all that the passes just run on this model have exposed, under the names that they gave."""
-    tap(
-        model, [{name: [value] for name, value in into.exposed.items()} for into in Surgery.on(model).splices]
-    )
+    splices = Surgery.on(model).splices
+    tap(model, [{name: [value] for name, value in into.exposed.items()} for into in splices])

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ngm_onnx.errors import NgmError
+from ngm_onnx.folders import read_config
 from ngm_onnx.text.fields import Message
-from ngm_onnx.text.template import ChatTemplate, read_config
+from ngm_onnx.text.template import ChatTemplate
 from ngm_onnx.text.tokens import load_tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]

@@ -89,9 +89,8 @@ def _parquet(path: Path, fields: Sequence[str] | None) -> _Numbered:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            chosen = choose_fields(
-                {column.name: example(column.type) for column in file.schema_arrow}, fields
-            )
+            typical_row = {column.name: example(column.type) for column in file.schema_arrow}
+            chosen = choose_fields(typical_row, fields)
             batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=list(chosen))
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield number, {field: row[field] for field in chosen}

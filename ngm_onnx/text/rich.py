@@ -29,10 +29,6 @@ def read_rich(path: Path) -> str:
     return text.strip("\n")
 
 
-def _html(path: Path) -> str:
-    return _visible_text(read_text(path))
-
-
 def _visible_text(page: str) -> str:
     import lxml.html
     from inscriptis.css_profiles import CSS_PROFILES
@@ -82,9 +78,7 @@ def _notebook(path: Path) -> str:
 
 
 READERS: dict[str, Callable[[Path], str]] = {
-    ".html": _html,
-    ".htm": _html,
-    ".xhtml": _html,
+    **dict.fromkeys((".html", ".htm", ".xhtml"), lambda path: _visible_text(read_text(path))),
     ".pdf": _pdf,
     ".docx": _word,
     ".ipynb": _notebook,

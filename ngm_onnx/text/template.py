@@ -9,17 +9,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ngm_onnx.errors import NgmError, first_line
-from ngm_onnx.folders import StrPath, read_json
+from ngm_onnx.errors import first_line, refusing
+from ngm_onnx.folders import StrPath, read_config
 from ngm_onnx.text.fields import Message, Render, contents
 from ngm_onnx.text.tokens import find_tokenizer
 
 _FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
-
-
-def read_config(folder: Path, name: str) -> dict[str, Any]:
-    """One of a folder's JSON files; empty if there is none."""
-    return read_json(folder / name) if (folder / name).exists() else {}
 
 
 class ChatTemplate:
@@ -88,11 +83,9 @@ def conversation_renderer(tokenizer: StrPath) -> Render:
 
     def render(messages: Sequence[Message]) -> str:
         template = find()
-        return (
-            template.render(messages, {"add_generation_prompt": False})
-            if template.source
-            else contents(messages)
-        )
+        if not template.source:
+            return contents(messages)
+        return template.render(messages, {"add_generation_prompt": False})
 
     return render
 
@@ -105,9 +98,6 @@ def _folder_of(tokenizer: StrPath) -> Path:
         from huggingface_hub.errors import EntryNotFoundError
 
         for name in _FILES:
-            try:
-                with contextlib.suppress(EntryNotFoundError):
-                    hf_hub_download(str(tokenizer), name)
-            except Exception as error:  # each version of the client has its own family of errors
-                raise NgmError(f"the Hub gave no {name} for {tokenizer}: {first_line(error)}") from error
+            with refusing(f"the Hub gave no {name} for {tokenizer}"), contextlib.suppress(EntryNotFoundError):
+                hf_hub_download(str(tokenizer), name)
     return folder

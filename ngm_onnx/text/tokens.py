@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ngm_onnx.errors import NgmError, first_line
+from ngm_onnx.errors import NgmError, first_line, refusing
 from ngm_onnx.folders import StrPath, read_json
 from ngm_onnx.hub import could_be_hub_id
 from ngm_onnx.text.files import Document
@@ -43,12 +43,8 @@ def find_tokenizer(source: StrPath) -> Path:
         raise NgmError(f"no such file or folder: {source}")
     from huggingface_hub import hf_hub_download
 
-    try:
+    with refusing(f"{source} is no file or folder, and the Hub gave no {FILE_NAME} for it"):
         return Path(hf_hub_download(str(source), FILE_NAME))
-    except Exception as error:  # each version of the client has its own family of errors
-        raise NgmError(
-            f"{source} is no file or folder, and the Hub gave no {FILE_NAME} for it: {first_line(error)}"
-        ) from error
 
 
 def load_tokenizer(source: StrPath) -> Tokenizer:
@@ -57,11 +53,9 @@ def load_tokenizer(source: StrPath) -> Tokenizer:
 
     file = find_tokenizer(source)
     settings = json.dumps({**read_json(file), "truncation": None, "padding": None})
-    try:
+    with refusing(f"cannot load the tokenizer {file}"):
         tokenizer: Tokenizer = tokenizers.Tokenizer.from_str(settings)
         return tokenizer.compile() if hasattr(tokenizers, "CompiledTokenizer") else tokenizer
-    except Exception as error:  # before 1.0, the library raises a bare Exception
-        raise NgmError(f"cannot load the tokenizer {file}: {first_line(error)}") from error
 
 
 def vocabulary(file: StrPath) -> dict[int, str]:
@@ -96,10 +90,8 @@ def tokenize_documents(documents: Iterable[Document], tokenizer: Tokenizer) -> I
     encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)  # one method from 1.0 on
     parts = []
     for batch in _batches(piece for document in documents for piece in _pieces(document, tokenizer)):
-        try:
+        with refusing("cannot tokenize the texts"):
             encodings = encode_batch([piece.text for piece in batch], add_special_tokens=False)
-        except Exception as error:
-            raise NgmError(f"cannot tokenize the texts: {first_line(error)}") from error
         for piece, encoding in zip(batch, encodings, strict=True):
             parts.append(np.array(encoding.ids, np.int32)[piece.lead_tokens :])
             if piece.last:

@@ -64,11 +64,8 @@ def bench(
     So both sides are loaded `loads` times, and each load gives one measurement of each ratio.
     With `all_logits` a prefill computes them for every position, as most hosts do, and not just the last.
     """
-    if (
-        min(lengths, default=0) < 2
-        or min([*batches, loads, threads + 1]) < 1
-        or not 0 < seconds < float("inf")
-    ):
+    too_small = min(lengths, default=0) < 2 or min([*batches, loads]) < 1 or threads < 0
+    if too_small or not 0 < seconds < float("inf"):
         raise NgmError("lengths must be at least 2, batches and loads 1, threads 0, and seconds above 0")
     if not set(phases) <= {"prefill", "decode"}:
         raise NgmError(f"the phases are prefill and decode, not {', '.join(phases)}")
@@ -90,9 +87,8 @@ def bench(
                 if not (trial.ratios or trial.skipped):
                     trial.skipped = _obstacle(trial, trials, runners["base"], seconds)
                 # A case that overruns its share sits out, once it has the two results for an interval.
-                if not trial.skipped and (
-                    len(trial.ratios) < 2 or trial.spent < seconds * (load + 1) / loads
-                ):
+                has_turn = len(trial.ratios) < 2 or trial.spent < seconds * (load + 1) / loads
+                if has_turn and not trial.skipped:
                     trial.run(runners, seconds / loads)
                 bar.update()
             runners.clear()

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from ngm_onnx.folders import StrPath, check_picture, new_file
 from ngm_onnx.measure.bench.compare import Benchmark
 
 _TITLES = {"prefill": "Prefill", "decode": "One decode step"}
+_BAR_WIDTH = 0.4
 
 
 def draw_latency(found: Benchmark, output: StrPath, *, force: bool = False) -> Path:
@@ -20,23 +22,17 @@ def draw_latency(found: Benchmark, output: StrPath, *, force: bool = False) -> P
     for batch, row in zip(batches, figure.subplots(len(batches), len(phases), squeeze=False), strict=True):
         for phase, axes in zip(phases, row, strict=True):
             timings = [t for t in found.timings if (t.case.phase, t.case.batch) == (phase, batch)]
-            places = range(len(timings))
+            places = np.arange(len(timings))
             axes.set(title=f"{_TITLES[phase]}, batch {batch}", xlabel="tokens", ylabel="ms")
             if not timings:
                 axes.set(xticks=[], yticks=[])
                 axes.text(0.5, 0.5, "skipped", ha="center")
                 continue
-            axes.bar(
-                [x - 0.2 for x in places],
-                [t.base_seconds * 1e3 for t in timings],
-                0.4,
-                color="silver",
-                label="base",
-            )
-            axes.bar([x + 0.2 for x in places], [t.seconds * 1e3 for t in timings], 0.4, label="with memory")
-            for x, timing in enumerate(timings):
+            base_ms, ms = 1e3 * np.array([(t.base_seconds, t.seconds) for t in timings]).T
+            axes.bar(places - _BAR_WIDTH / 2, base_ms, _BAR_WIDTH, color="silver", label="base")
+            axes.bar(places + _BAR_WIDTH / 2, ms, _BAR_WIDTH, label="with memory")
+            for x, timing, top in zip(places, timings, np.maximum(base_ms, ms), strict=True):
                 label = timing.ratio.as_overhead().replace(" ", "\n", 1)
-                top = max(timing.seconds, timing.base_seconds) * 1e3
                 axes.annotate(label, (x, top), (0, 3), textcoords="offset points", ha="center", fontsize=8)
             axes.set_xticks(places, [f"{timing.case.length:,}" for timing in timings])
             axes.margins(y=0.4)

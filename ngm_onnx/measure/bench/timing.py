@@ -47,6 +47,5 @@ def typical_ratio(times: Sequence[float], base_times: Sequence[float]) -> float:
     Each order of the two calls has a mean of its own, so the advantage of going first cancels.
     """
     logs = np.log(np.divide(times, base_times))
-    return float(
-        np.exp(np.mean([stats.trim_mean(logs[first::2], 0.25) for first in range(min(len(logs), 2))]))
-    )
+    by_order = [stats.trim_mean(logs[first::2], 0.25) for first in range(min(len(logs), 2))]
+    return float(np.exp(np.mean(by_order)))

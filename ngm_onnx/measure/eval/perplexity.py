@@ -7,7 +7,7 @@ import numpy as np
 
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure.eval.corpora import corpora_in
-from ngm_onnx.measure.scoring import Pair, Scorer, Scores, perplexity_of
+from ngm_onnx.measure.scoring import Scorer, Scores, loaders, perplexity_of
 from ngm_onnx.measure.statistics import NEGLIGIBLE, Difference, over_tokens
 from ngm_onnx.measure.windows import Texts, sample_windows, scored_tokens
 from ngm_onnx.progress import progress
@@ -47,18 +47,18 @@ def evaluate(
 
     A text of over `max_tokens` tokens is sampled, in windows from all over it; 0 takes all of it.
     """
-    pair = Pair.of(model, base, device)
+    load_model, *load_base = loaders(model, base, device)
     with corpora_in(model, base) as corpora:
         sample = sample_windows(
             model, texts, fields, window=window, max_tokens=max_tokens, seed=seed, corpora=corpora
         )
-    scores = score_windows(pair.model(), sample.windows, "model")
+    scores = score_windows(load_model(), sample.windows, "model")
     alone = Evaluation(
         len(scores.losses), sample.text_tokens, sample.corpus_tokens, perplexity_of(scores.losses)
     )
-    if pair.base is None:
+    if not load_base:
         return alone
-    base_scores = score_windows(pair.base(), sample.windows, "base")
+    base_scores = score_windows(load_base[0](), sample.windows, "base")
     difference = over_tokens(scores.losses - base_scores.losses)
     return replace(
         alone,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from lm_eval.evaluator import evaluate
@@ -20,7 +20,7 @@ from ngm_onnx.folders import StrPath, check_file, new_file
 from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.measure.eval.corpora import corpora_in
 from ngm_onnx.measure.harness import OnnxLM
-from ngm_onnx.measure.scoring import Pair
+from ngm_onnx.measure.scoring import loaders
 from ngm_onnx.measure.statistics import Difference, over_items
 from ngm_onnx.progress import Remarks
 
@@ -76,19 +76,19 @@ def evaluate_tasks(
     generation = {name: value for name, value in given.items() if value is not None}
     if temperature is not None:
         generation["do_sample"] = temperature > 0
-    pair, runs = Pair.of(model, base, device), []
+    sides, runs = loaders(model, base, device), []
     with _harness():
         loaded = _load(tasks, task_folder, shots, run_code)
         with corpora_in(model, base) as corpora:
             new = {name: _new_items(name, task, limit, corpora) for name, task in loaded["tasks"].items()}
-        for load in filter(None, (pair.model, pair.base)):
+        for load in sides:
             for task in loaded["tasks"].values():
                 task.set_fewshot_seed(seed)
             runs.append(
                 evaluate(
                     OnnxLM(load(), batch_size=batch_size, chat=chat, generation=generation, seed=seed),
                     loaded,
-                    samples={name: items.kept for name, items in new.items()},
+                    samples={name: np.flatnonzero(flags).tolist() for name, flags in new.items()},
                     bootstrap_iters=0,
                     apply_chat_template=chat,
                     fewshot_as_multiturn=chat,
@@ -100,29 +100,23 @@ def evaluate_tasks(
     groups = {name: [t.task_name for t in group.get_all_tasks()] for name, group in loaded["groups"].items()}
     members = groups | {name: [name] for name in loaded["tasks"]}
     return [
-        replace(score, corpus_items=sum(new[leaf].left_out for leaf in leaves))
+        replace(score, corpus_items=sum(new[leaf].count(False) for leaf in leaves))
         for name, leaves in members.items()
         for score in _scores(name, leaves, runs)
     ]
 
 
-class _Items(NamedTuple):
-    kept: list[int]
-    left_out: int
-
-
-def _new_items(name: str, task: Any, limit: int | None, corpora: list[Overlap]) -> _Items:
-    """Of a task's first `limit` items, those with no long text or with one that no corpus holds."""
+def _new_items(name: str, task: Any, limit: int | None, corpora: list[Overlap]) -> list[bool]:
+    """For each of a task's first `limit` items: whether it has no long text, or one that no corpus holds."""
 
     def is_new(item: dict[str, Any]) -> bool:
         texts = [v for v in item.values() if isinstance(v, str) and len(v) >= _SHORTEST_TELLING_TEXT]
         return not (texts and any(all(map(corpus.holds, texts)) for corpus in corpora))
 
-    items = list(islice(task.eval_docs, limit))
-    kept = [number for number, item in enumerate(items) if is_new(item)]
-    if len(kept) < min(2, len(items)):
+    new = list(map(is_new, islice(task.eval_docs, limit)))
+    if sum(new) < min(2, len(new)):
         raise NgmError(f"the items of the task {name} are in the corpus, so they cannot judge the model")
-    return _Items(kept, len(items) - len(kept))
+    return new
 
 
 @contextmanager

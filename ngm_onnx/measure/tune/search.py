@@ -45,14 +45,13 @@ class Search:
         sizes = best_sum(slopes)
         total = np.sum([slopes[size] for size in sizes], axis=0)
         evidence = 2 * _gain(total) * len(total)  # the squared z-score; a doubtful scale is shrunk
-        scale = np.clip(
-            _best_scale(total) * evidence / (1 + evidence), -_MAX_NUDGES * nudge, _MAX_NUDGES * nudge
-        )
+        reach = _MAX_NUDGES * nudge
+        scale = np.clip(_best_scale(total) * evidence / (1 + evidence), -reach, reach)
         return self._rescaled(NgmSettings(tuple(layers), tuple(sizes), float(f"{scale:.2g}")))
 
     def _rescaled(self, start: NgmSettings) -> NgmSettings:
         """Double the scale while that helps; if it never does, halve it likewise."""
-        windows = self._take(_EACH_SCALE, 4)
+        windows = self._take(_EACH_SCALE, passes=4)
         best, least = start, self.losses(start, windows).mean()
         for factor in (2, 0.5):
             for _ in range(_MAX_STEPS):

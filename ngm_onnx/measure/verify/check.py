@@ -36,6 +36,7 @@ _TEXT = (
     "much the same: wind from the west, rain by noon, and 12 ships past the point before dark."
 )
 _TIMES_THE_BASE = 3
+_FULL_ROUNDING, _HALF_ROUNDING = 1e-3, 3e-2  # allowed in the memory's own arithmetic, in fp32 and in fp16
 
 
 class _Limits(NamedTuple):
@@ -95,7 +96,7 @@ class _Check:
         self.is_sound = not graph.faults
         """False once it is known that running the model further would show nothing."""
         self._same_model, self._floor = _QUANTISED if graph.quantised else _HALF if graph.half else _FULL
-        self._exact = 3e-2 if graph.half else 1e-3
+        self._exact = _HALF_ROUNDING if graph.half else _FULL_ROUNDING
         self._reference: Reference | None = None
         self._yardsticks: list[np.ndarray] = []
         """Log-probabilities of each row on its own: the base model's, then the model's."""
@@ -247,9 +248,8 @@ class _Check:
 
     def _mixed(self, logits: np.ndarray) -> np.ndarray:
         mix = partial(corpus_reference.mix, self._files.graph)
-        return metrics.log_softmax(
-            np.concatenate([mix(ids, logits[at]) for ids, at in self._spans(len(logits))])
-        )
+        rows = [mix(ids, logits[at]) for ids, at in self._spans(len(logits))]
+        return metrics.log_softmax(np.concatenate(rows))
 
     def _spans(self, tokens: int) -> Iterator[tuple[np.ndarray, slice]]:
         """The rows that make up the first `tokens` values, and where each lies among them."""

@@ -13,7 +13,7 @@ from ngm_onnx.measure.verify.scenarios import Values
 
 class Reference:
     def __init__(self, source: str) -> None:
-        self.source, self._model = source, reference.load(source)
+        self._model = reference.load(source)
         self.table: np.ndarray = self._model.get_input_embeddings().weight.detach().numpy()
         self.num_layers = len(reference.decoder_layers(self._model))
 
