@@ -12,6 +12,16 @@ def zoo():
 
 
 @pytest.fixture
+def figures(monkeypatch):
+    """Each matplotlib figure that is saved."""
+    from matplotlib.figure import Figure
+
+    saved, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path: saved.append(figure) or save(figure, path))
+    return saved
+
+
+@pytest.fixture
 def word_tokenizer(tmp_path):
     """Writes a tokenizer.json in which the word `w7` is id 7, and returns its path."""
 

@@ -101,6 +101,18 @@ def test_each_source_offers_its_longest_match(zoo, tmp_path):
     assert guesser.best(spell([5, 31, 32])) is None  # nothing followed, and no match crosses an end
 
 
+def test_a_draft_corpus_saves_steps_and_keeps_the_tokens(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(StepCosts, "observe", lambda *_: None)  # so that the clock decides nothing
+    model, options = zoo.model("llama"), {"temperature": 9, "seed": 0, **LONG}  # a text with no repeats
+    plain = ngm_onnx.generate(model, IDS, draft=False, **options)
+    like_the_output = [*plain.token_ids[:20], plain.token_ids[20] ^ 1, *plain.token_ids[21:]]
+    index = ngm_onnx.build_index_from_ids([("a", like_the_output)], model, tmp_path / "index")
+    without = ngm_onnx.generate(model, IDS, **options)
+    drafted = ngm_onnx.generate(model, IDS, draft_corpus=index.path, **options)
+    assert drafted.token_ids == without.token_ids == plain.token_ids
+    assert drafted.steps < without.steps / 2
+
+
 def test_a_draft_corpus_must_have_the_same_tokenizer(zoo, tmp_path):
     index = ngm_onnx.build_index_from_ids([("a", IDS)], zoo.model("llama"), tmp_path / "index")
     other = zoo.copy("llama", "optimum", tmp_path / "other").with_name("tokenizer.json")

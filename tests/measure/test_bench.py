@@ -59,6 +59,33 @@ def test_what_is_too_long_is_skipped_and_the_rest_drawn(zoo, tmp_path, steps, ca
     assert np.ptp(Image.open(tmp_path / "a.png")) > 0
 
 
+def test_the_bars_show_the_timings(tmp_path, figures):
+    timings = [
+        compare.Timing(Case("prefill", 16, 1), 0.003, 0.002, Ratio(1.5, 1.4, 1.6), rounds=9),
+        compare.Timing(Case("prefill", 2048, 1), 0.04, 0.05, Ratio(0.8), rounds=9),
+        compare.Timing(Case("decode", 16, 8), 0.007, 0.004, Ratio(1.75), rounds=9),
+    ]
+    ngm_onnx.draw_latency(compare.Benchmark("cpu", timings, [], []), tmp_path / "a.png")
+    drawn = {
+        axes.get_title(): (
+            [label.get_text() for label in axes.get_xticklabels()],
+            {bars.get_label(): bars.datavalues.round(6).tolist() for bars in axes.containers},
+            [text.get_text() for text in axes.texts],
+        )
+        for axes in figures[0].axes
+    }
+    assert drawn == {
+        "Prefill, batch 1": (
+            ["16", "2,048"],
+            {"base": [2, 50], "with memory": [3, 40]},
+            ["+50.00%\n[+40.00%, +60.00%]", "-20.00%\n(one run)"],
+        ),
+        "One decode step, batch 1": ([], {}, ["skipped"]),
+        "Prefill, batch 8": ([], {}, ["skipped"]),
+        "One decode step, batch 8": (["16"], {"base": [4], "with memory": [7]}, ["+75.00%\n(one run)"]),
+    }
+
+
 def test_a_base_of_its_own_and_no_cache(zoo, tmp_path, steps):
     model, base = transformed(zoo, tmp_path, "optimum-nocache"), zoo.model("llama", "optimum-nocache")
     found = ngm_onnx.bench(base, model, lengths=[8], batches=[1], seconds=0.05, loads=1)
