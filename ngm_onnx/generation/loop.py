@@ -14,6 +14,7 @@ from ngm_onnx.generation.drafting import Drafter
 from ngm_onnx.generation.guessing import Guesser
 from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.runtime.runner import Decoding, Runner
+from ngm_onnx.runtime.traits import rotary_switch
 from ngm_onnx.text.chat import Chat, Prompt
 from ngm_onnx.text.decoding import TextStream
 
@@ -59,6 +60,7 @@ class Generator:
             corpus.check_tokenizer(self.runner.files.folder)
         self._drafter = Drafter(Guesser(corpus))
         self._remember = remember
+        self._rotary_switch = self.runner.mixes_tokens and rotary_switch(self.runner.files.load().graph)
 
     def forget(self) -> None:
         """Drop the earlier outputs, and what was learnt from them."""
@@ -145,8 +147,13 @@ class Generator:
         steps = 0
         while not all(row.done for row in rows):
             steps += 1
-            last_tokens = np.array([row.ids[-1:] for row in rows])
-            for row, logits in zip(rows, decoding.step(last_tokens), strict=True):
+            if decoding.length == self._rotary_switch:  # the cached keys were turned by the short tables
+                (row,) = rows
+                decoding = self.runner.start(row.result.prompt_tokens + row.limit)
+                step = self._prefill(decoding, [row.ids])
+            else:
+                step = decoding.step(np.array([row.ids[-1:] for row in rows]))
+            for row, logits in zip(rows, step, strict=True):
                 if not row.done:
                     row.take(logits[0])
         return steps

@@ -38,6 +38,16 @@ def mixes_tokens(interface: Interface) -> bool:
     )
 
 
+def rotary_switch(graph: ir.Graph) -> int | None:
+    """For LongRoPE, the length above which the graph takes its other rotary tables."""
+    for node in filter(_chooses_rotary_tables, branches.nodes(graph)):
+        comparison = flow.operand(node, 0).producer()
+        if comparison is not None and comparison.op_type == "Greater":
+            length = ir.convenience.get_const_tensor(flow.operand(comparison, 1))
+            return None if length is None else int(length.numpy().item())
+    return None
+
+
 def _chooses_rotary_tables(node: ir.Node) -> bool:
     """An `If` that only picks a cosine table and a sine table."""
     if node.op_type != "If" or len(node.outputs) != 2:

@@ -6,6 +6,7 @@ import zlib
 VOCABULARY, WIDTH, LAYERS = 512, 64, 4
 PAD, BOS, EOS = 0, 1, 2
 WINDOW = 8
+ROPE_SWITCH = 12  # the length above which LongRoPE takes its other tables
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -31,6 +32,7 @@ _DEEPSEEK = {
     **dict.fromkeys(("num_key_value_heads", "n_routed_experts"), 4),
 }
 _MROPE = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
 _QWEN3_VL = {
     "text_config": {**_COMMON, **_WIDE_HEADS, "rope_scaling": _MROPE},
@@ -66,6 +68,10 @@ ARCHITECTURES = {
     "gemma3": ("gemma3_text", _GEMMA),
     "phi2": ("phi", {**_MLP, "num_attention_heads": 2, "partial_rotary_factor": 0.5}),
     "phi3": ("phi3", {**_GROUPED, "original_max_position_embeddings": 1024}),
+    "phi3-longrope": (
+        "phi3",
+        {**_GROUPED, "original_max_position_embeddings": ROPE_SWITCH, "rope_scaling": _LONGROPE},
+    ),
     "granite": (
         "granite",
         {**_GROUPED, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.25},
