@@ -83,9 +83,8 @@ class OnnxLM(TemplateLM):
         added = " " if not self._raw and adds_space(self._chat.tokenizer) else ""
         batches = [group[at : at + size] for group in alike.values() for at in range(0, len(group), size)]
         for number, batch in enumerate(progress("generating", batches)):
-            settings = normalize_gen_kwargs(
-                requests[batch[0]].args[1] | self._overrides, _UNSTATED_NEW_TOKENS
-            )
+            asked = requests[batch[0]].args[1] | self._overrides
+            settings = normalize_gen_kwargs(asked, _UNSTATED_NEW_TOKENS)
             new_tokens = settings["max_gen_toks"]
             room = max(self.max_length - new_tokens, self.max_length // 2)
             results = self._generator.generate_batch(

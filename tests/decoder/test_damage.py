@@ -64,6 +64,5 @@ def test_damaged_files(zoo, tmp_path, name):
             continue
         assert_makes_sense(graph, base_logits, done)
         checked += 1
-    print("COUNTS", refusals, checked)
     assert refusals > 50
     assert checked >= 10
