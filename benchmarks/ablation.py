@@ -25,8 +25,8 @@ class RandomVectors(NgmPass):
 
     def vectors(self, into: Splice) -> ir.Value:
         g = super().vectors(into)
-        noise = into.op("LpNormalization", into.op("RandomNormalLike", g, seed=0.0), axis=2)
-        return into.op("Mul", noise, into.op("Sqrt", into.op("ReduceSum", into.op("Mul", g, g), [2])))
+        noise = into.op("LpNormalization", into.op("RandomNormalLike", g, seed=0.0), axis=3)
+        return into.op("Mul", noise, into.op("Sqrt", into.op("ReduceSum", into.op("Mul", g, g), [3])))
 
 
 def variants(scale: float) -> dict[str, NgmPass]:

@@ -9,7 +9,7 @@ from ngm_onnx.decoder import flow
 _GROUPED = "GroupQueryAttention"
 ATTENTION_OPS = frozenset({"Attention", _GROUPED, "MultiHeadAttention", "SparseAttention"})
 
-_SEQLENS_K, _TOTAL_LENGTH, _ATTENTION_BIAS, _QUERY_SEQLENS = 5, 6, 10, 16  # places among its inputs
+_SEQLENS_K, _TOTAL_LENGTH, _POSITION_IDS, _ATTENTION_BIAS, _QUERY_SEQLENS = 5, 6, 9, 10, 16  # its inputs
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,12 @@ class GroupedAttention:
         return flow.optional_operand(self.node, _ATTENTION_BIAS) is not None
 
     @property
+    def rotates_by_length(self) -> bool:
+        """Whether it takes a token's rotary position from the cache's length, and from no input."""
+        given = flow.optional_operand(self.node, _POSITION_IDS)
+        return bool(self.node.attributes.get_int("do_rotary")) and given is None
+
+    @property
     def takes_padded_chunks(self) -> bool:
         return flow.optional_operand(self.node, _QUERY_SEQLENS) is not None
 
@@ -47,7 +53,8 @@ class GroupedAttention:
     ) -> ir.Node:
         """A node like this one that only appends keys and values, up to row `last`. Its output 0 is waste."""
         inputs = [rows[0], *rows, *pasts, last, self.node.inputs[_TOTAL_LENGTH]]
-        attributes = {"num_heads": heads, "kv_num_heads": heads, "local_window_size": 1}
+        # The scale keeps its softmax clear of denormal numbers. A window would fail in onnxruntime-web.
+        attributes = {"num_heads": heads, "kv_num_heads": heads, "scale": 1e-7}
         return ir.node(_GROUPED, inputs, attributes, domain=self.node.domain, num_outputs=3)
 
 

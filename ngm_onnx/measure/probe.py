@@ -63,7 +63,9 @@ class Probe:
         decoding.inputs = self.scorer.inputs
         decoding.step(ids[None], keep=1)
         seen = decoding.outputs
-        return Insides(seen["g"], *(np.stack([seen[name][:, 0] for name in names]) for names in (h, gates)))
+        return Insides(
+            seen["g"][0], *(np.stack([seen[name][0, :, 0] for name in names]) for names in (h, gates))
+        )
 
 
 class _ProbePass(NgmPass):
@@ -77,7 +79,5 @@ class _ProbePass(NgmPass):
             self(model)
             tap_exposed(model)
 
-    def gate(self, into: Splice, layer: int, h: ir.Value, directions: ir.Value) -> ir.Value:
-        return into.op(
-            "Mul", super().gate(into, layer, h, directions), into.op("Gather", self._scales, layer)
-        )
+    def gate(self, into: Splice, layer: int, h: ir.Value, unit_g: ir.Value) -> ir.Value:
+        return into.op("Mul", super().gate(into, layer, h, unit_g), into.op("Gather", self._scales, layer))

@@ -11,7 +11,7 @@ from ngm_onnx.passes.builder import MIN_OPSET, Builder
 from ngm_onnx.passes.positions import cut_sources, sources_of
 
 POSITIONS = "ngm_onnx_positions"
-"""The new input: [batch, kept, 1] indices into the step's tokens."""
+"""The new input: [batch, kept] numbers of tokens, counted through all rows of the step."""
 
 _HEADS = frozenset(
     {"DynamicQuantizeMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"}
@@ -34,7 +34,7 @@ def select_positions(model: ir.Model, interface: Interface) -> bool:
     endings = [_ending(body, branches.output_in(body, interface.logits)) for body in bodies]
     if None in endings or model.opset_imports[""] < MIN_OPSET:
         return False
-    positions = ir.val(POSITIONS, ir.DataType.INT64, ["ngm_onnx_batch", "ngm_onnx_kept", 1])
+    positions = ir.val(POSITIONS, ir.DataType.INT64, ["ngm_onnx_batch", "ngm_onnx_kept"])
     model.graph.inputs.append(positions)
     for body, ending in zip(bodies, filter(None, endings), strict=True):
         _cut(Builder(model, body), interface, ending, positions)
@@ -44,12 +44,12 @@ def select_positions(model: ir.Model, interface: Interface) -> bool:
 
 def _cut(build: Builder, interface: Interface, ending: _Ending, positions: ir.Value) -> None:
     def cut(value: ir.Value) -> ir.Value:
-        return build.op("GatherND", value, positions, batch_dims=1)
+        return build.op("Gather", build.op("Flatten", value, axis=2), positions)
 
     last_only = flow.static_dim(interface.logits, 1) == 1
     hidden = flow.origin(flow.operand(ending.head, 0), _KEEP_THE_LAST if last_only else ())
     ending.head.replace_input_with(0, cut(hidden))
-    cut_sources(build, ending.logits, ending.base_logits, interface.tokens, cut)
+    cut_sources(build, ending.logits, ending.base_logits, cut)
     for value in flow.downstream(build.graph, [positions]) - {positions}:
         value.shape = None  # ONNX Runtime plans its memory by the symbols in shapes
 

@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder.memory import Memory
@@ -17,27 +18,31 @@ class NgmPass(SplicePass):
 
     def splice(self, into: Splice) -> None:
         g = into.exposed["g"] = self.vectors(into)
-        directions = into.call(ngm.directions, g)
+        unit_g = _unit(into, g)
 
         def term(layer: int, h: ir.Value) -> ir.Value:
-            return into.call(ngm.term, self.gate(into, layer, h, directions), g, self.settings.scale)
+            return into.call(ngm.term, self.gate(into, layer, h, unit_g), g, self.settings.scale)
 
         for layer in self.settings.layers_of(into.num_layers):
-            into.add_to_stream(layer, partial(term, layer))
+            into.add_by_position(layer, partial(term, layer))
 
     def vectors(self, into: Splice) -> ir.Value:
-        """g, as [batch * position, size, width]."""
+        """g, as [batch, position, size, width]."""
         ngrams = self.settings.ngrams
-        e, seen = into.recent_embeddings(max(ngrams))
         return into.call(
-            ngm.ngram_vectors, e, seen, ngm.averaging_matrix(ngrams), [-1, len(ngrams), into.hidden_size]
+            ngm.ngram_vectors, *into.recent_embeddings(max(ngrams)), ngm.averaging_matrix(ngrams)
         )
 
-    def gate(self, into: Splice, layer: int, h: ir.Value, directions: ir.Value) -> ir.Value:
-        """The weight of each size's g after a layer, as [batch * position, 1, size]."""
-        gate = into.call(getattr(ngm, f"{self.settings.gate}_gate"), into.call(ngm.cosine, h, directions))
+    def gate(self, into: Splice, layer: int, h: ir.Value, unit_g: ir.Value) -> ir.Value:
+        """The weight of each size's g after a layer, as [batch, position, 1, size]."""
+        cosine = into.call(ngm.cosine, _unit(into, h), unit_g)
+        gate = into.call(getattr(ngm, f"{self.settings.gate}_gate"), cosine)
         into.exposed |= {f"h.{layer}": h, f"gate.{layer}": gate}
         return gate
 
     def record(self, memory: Memory) -> None:
         memory.ngm = asdict(replace(self.settings, layers=self.settings.layers_of(memory.num_layers)))
+
+
+def _unit(into: Splice, vectors: ir.Value) -> ir.Value:
+    return into.call(ngm.unit, vectors, np.full(into.hidden_size, into.hidden_size**-0.5))

@@ -12,14 +12,12 @@ from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.memory import PREFIX
 from ngm_onnx.passes.builder import Builder
 
-BY_POSITION = PREFIX + "by_position"
-"""Starts the name of each [batch, position, ...] value that a pass was given."""
-FLAT = PREFIX + "flat"
-"""Likewise for each [batch * position, 1, width] value."""
-_FORMAT_1_BY_POSITION = PREFIX + "corpus_context"
+GIVEN = PREFIX + "given"
+"""Starts the name of each [batch, position, n] value that a pass was given."""
+_MADE_OF_GIVEN_IN_FORMAT_1 = PREFIX + "corpus_context"
 
 Cut = Callable[[ir.Value], ir.Value]
-"""From [batch, position, ...] to [batch, kept, ...]."""
+"""From [batch, position, n] to [batch, kept, n]."""
 
 
 def sources_of(after: ir.Value, before: ir.Value) -> set[ir.Value]:
@@ -27,15 +25,14 @@ def sources_of(after: ir.Value, before: ir.Value) -> set[ir.Value]:
     return flow.behind([after], stop=lambda value: value is before or _is_given(value)) - {before}
 
 
-def cut_sources(build: Builder, after: ir.Value, before: ir.Value, tokens: ir.Value, cut: Cut) -> None:
+def cut_sources(build: Builder, after: ir.Value, before: ir.Value, cut: Cut) -> None:
     """Make `after` from cut values. A node that also serves the rest of the model is copied."""
     graph, sources = build.graph, sources_of(after, before)
     shared = flow.behind([before, *(output for output in graph.outputs if output is not after)])
     replaced: dict[ir.Value | None, ir.Value] = {}
     for node in [node for node in graph if not sources.isdisjoint(node.outputs)]:
         if _is_given(value := node.outputs[0]):
-            is_flat = str(value.name).startswith(FLAT)
-            replaced[value] = _cut_flat(build, value, tokens, cut) if is_flat else cut(value)
+            replaced[value] = cut(value)
         elif not replaced.keys().isdisjoint(node.inputs):
             inputs = [replaced.get(value, value) for value in node.inputs]
             if shared.isdisjoint(node.outputs):
@@ -48,11 +45,7 @@ def cut_sources(build: Builder, after: ir.Value, before: ir.Value, tokens: ir.Va
 
 
 def _is_given(value: ir.Value) -> bool:
-    return str(value.name).startswith((BY_POSITION, FLAT, _FORMAT_1_BY_POSITION))
-
-
-def _cut_flat(build: Builder, flat: ir.Value, tokens: ir.Value, cut: Cut) -> ir.Value:
-    rows_and_positions = build.op("Slice", build.op("Shape", tokens), [0], [2])
-    kept = cut(build.op("Reshape", flat, build.op("Concat", rows_and_positions, [-1], axis=0)))
-    one_and_width = build.op("Slice", build.op("Shape", flat), [1], [3])
-    return build.op("Reshape", kept, build.op("Concat", [-1], one_and_width, axis=0))
+    made = (str(node.outputs[0].name) for node, slot in value.uses() if slot == 0)
+    return str(value.name).startswith(GIVEN) or any(
+        name.startswith(_MADE_OF_GIVEN_IN_FORMAT_1) for name in made
+    )

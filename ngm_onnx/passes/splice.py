@@ -14,7 +14,7 @@ from ngm_onnx.passes import positions, trial
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history import History, add_history
 
-_FP32 = ir.DataType.FLOAT
+_FP32, _INT32, _BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
 
 
 class Splice(Builder):
@@ -29,7 +29,7 @@ class Splice(Builder):
         """For each layer, the output of its latest hook."""
         self.exposed: dict[str, ir.Value] = {}
         """Inner values that `tune` and `inspect` may ask to see, by name."""
-        self._widest: tuple[int, ir.Value, ir.Value] | None = None
+        self._windows: dict[int, tuple[ir.Value, ir.Value]] = {}
         self._examples: dict[ir.Value, trial.Example] = {}
 
     @property
@@ -40,24 +40,36 @@ class Splice(Builder):
     def hidden_size(self) -> int:
         return self._body.embedding.width
 
-    def recent_ids(self, size: int) -> tuple[ir.Value, ir.Value]:
+    def recent_ids(self, size: int, dtype: ir.DataType = ir.DataType.INT64) -> tuple[ir.Value, ir.Value]:
         """[batch, position, size]: each position's token and those before it, newest first, with padding
         skipped; and whether each exists, which it does not before the first token."""
         if self.decoder.interface.takes_embeddings:
             raise NgmError("this decoder takes inputs_embeds, so it never sees token ids")
         ids, seen = self._window(size)
-        return self._given(ids, ir.DataType.INT64, trial.BATCH, trial.POSITIONS, size), seen
+        return self._example(self.cast(ids, _INT32, dtype), dtype, size), seen
 
     def recent_embeddings(self, size: int) -> tuple[ir.Value, ir.Value]:
         """As `recent_ids`, with each token's row of the embedding: [batch, position, size, width]."""
         embedding = self._body.embedding
         tokens, seen = self._window(size)
-        rows = self.add(*embedding.lookup(tokens)) if embedding.nodes else tokens
-        rows = self.cast(rows, embedding.dtype, _FP32)
-        return self._given(rows, _FP32, trial.BATCH, trial.POSITIONS, size, self.hidden_size), seen
+        if embedding.nodes:
+            rows = self.cast(self.add(*embedding.lookup(tokens)), embedding.dtype, _FP32)
+        else:
+            rows = self.op("Reshape", tokens, [0, 0, size, self.hidden_size])
+        return self._example(rows, _FP32, size, self.hidden_size), seen
 
     def add_to_stream(self, layer: int, term: Callable[[ir.Value], ir.Value]) -> None:
         """After a layer, add `term(h)` to the stream. Both are [batch * position, 1, width]."""
+
+        def by_position(h: ir.Value) -> ir.Value:
+            flat = self.op("Reshape", h, [-1, 1, self.hidden_size])
+            self._examples[flat] = _FP32, [trial.BATCH * trial.POSITIONS, 1, self.hidden_size]
+            return self.op("Reshape", self._apply(term, flat), self.op("Shape", h))
+
+        self.add_by_position(layer, by_position)
+
+    def add_by_position(self, layer: int, term: Callable[[ir.Value], ir.Value]) -> None:
+        """As `add_to_stream`, with `h` and the term as [batch, position, 1, width]."""
         if not 0 <= layer < self.num_layers:
             raise NgmError(f"layer {layer} is out of range: the model has layers 0 to {self.num_layers - 1}")
         output = self._body.layers[layer]
@@ -65,12 +77,19 @@ class Splice(Builder):
         readers = [(output.skip_norm, 0)] if output.skip_norm else list(stream.uses())
         for part in output.parts[1:]:
             h = self.op("Add", h, part)
-        flat = self.cast(self.op("Reshape", h, [-1, 1, self.hidden_size]), output.dtype, _FP32)
-        flat.name = self.name("", positions.FLAT)
-        added = self._apply(
-            term, self._given(flat, _FP32, trial.BATCH * trial.POSITIONS, 1, self.hidden_size)
+        has_positions = flow.rank_of(output.parts[0]) == 3  # a stream may be [batch * position, width]
+        if not has_positions:
+            batch_and_position = self.op("Slice", self.op("Shape", self.decoder.interface.tokens), [0], [2])
+            h = self.op("Reshape", h, self.op("Concat", batch_and_position, [-1], axis=0))
+        h = self.op("Unsqueeze", self._give(self.op("Cast", h, to=_FP32), _FP32), [2])
+        added = self.cast(
+            self._apply(term, self._example(h, _FP32, 1, self.hidden_size)), _FP32, output.dtype
         )
-        added = self.op("Reshape", self.cast(added, _FP32, output.dtype), self.op("Shape", h))
+        added = (
+            self.op("Squeeze", added, [2])
+            if has_positions
+            else self.op("Reshape", added, self.op("Shape", stream))
+        )
         self._hooked[layer] = self._hook(layer, self.op("Add", stream, added))
         for node, slot in readers:
             node.replace_input_with(slot, self._hooked[layer])
@@ -78,8 +97,7 @@ class Splice(Builder):
     def replace_logits(self, change: Callable[[ir.Value], ir.Value]) -> None:
         """Output `change(logits)`, whose last node must take the logits as its first input."""
         old, logits = self._logits, self.decoder.interface.logits
-        shape = trial.BATCH, trial.POSITIONS, flow.static_dim(logits, -1)
-        new = self._apply(change, self._given(old, flow.dtype_of(logits) or _FP32, *shape))
+        new = self._apply(change, self._example(old, flow.dtype_of(logits), flow.static_dim(logits, -1)))
         if new is old or (last := new.producer()) is None or last.inputs[:1] != (old,):
             raise NgmError("the last node must take the logits as its first input, as in logits + term")
         self._hook(hooks.LOGITS, new)
@@ -87,25 +105,31 @@ class Splice(Builder):
         new.name, new.type, new.shape = name, old.type, old.shape
         self._logits = self.graph.outputs[self.graph.outputs.index(old)] = new
         if self.decoder.interface.gives_last_logits:
-            positions.cut_sources(self, new, old, self.decoder.interface.tokens, partial(self._last, old))
+            positions.cut_sources(self, new, old, partial(self._last, old))
 
     def _last(self, logits: ir.Value, value: ir.Value) -> ir.Value:
         """As many of a value's last positions as there are logits."""
         kept = self.op("Slice", self.op("Shape", logits), [1], [2])
-        return self.op("Slice", value, self.op("Neg", kept), [2**31 - 1], [1])
+        last = self.op("Slice", self.cast(value, value.dtype, _FP32), self.op("Neg", kept), [2**31 - 1], [1])
+        return self.cast(last, _FP32, flow.dtype_of(value))
 
     def _window(self, size: int) -> tuple[ir.Value, ir.Value]:
-        if self._widest is None or self._widest[0] < size:
-            self._widest = (size, *self._surgery.histories[self.graph].window(size))
-            for value in self._widest[1:]:
-                value.name = self.name("", positions.BY_POSITION)
-        widest, tokens, seen = self._widest
-        if widest > size:
-            tokens, seen = (self.op("Slice", value, [0], [size], [2]) for value in (tokens, seen))
-        return tokens, self._given(seen, ir.DataType.BOOL, trial.BATCH, trial.POSITIONS, size)
+        if size not in self._windows:
+            tokens, seen = self._surgery.histories[self.graph].window(size)
+            dtype = _FP32 if self.decoder.interface.takes_embeddings else _INT32
+            self._windows[size] = (
+                self._give(tokens, dtype),
+                self._example(self._give(seen, _BOOL), _BOOL, size),
+            )
+        return self._windows[size]
 
-    def _given(self, value: ir.Value, dtype: ir.DataType, *shape: int | None) -> ir.Value:
-        self._examples[value] = dtype, list(shape)
+    def _give(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """Mark a [batch, position, n] value as one that passes start from."""
+        value.name, value.dtype = self.name("", positions.GIVEN), dtype
+        return value
+
+    def _example(self, value: ir.Value, dtype: ir.DataType, *per_position: int | None) -> ir.Value:
+        self._examples[value] = dtype, [trial.BATCH, trial.POSITIONS, *per_position]
         return value
 
     def _apply(self, function: Callable[[ir.Value], ir.Value], value: ir.Value) -> ir.Value:

@@ -85,7 +85,7 @@ def transform(
     check_output(folder, "model", force=force, sources=inputs)
     with ExitStack() as temporary:
         files = ModelFiles.find(temporary.enter_context(exported(model)) if exportable else model)
-        if index and not weights.is_off:  # first, so that NGM can share its wider window
+        if index and not weights.is_off:
             steps.insert(0, CorpusPass(temporary.enter_context(in_ids_of(files.folder, index)), weights))
         loaded = files.load()
         memory, nodes_added = _apply(loaded, files, steps, passes)

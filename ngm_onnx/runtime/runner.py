@@ -98,7 +98,9 @@ class Decoding:
             positions = positions + past
         feeds = runner.feeds(tokens, self._mask[:, :total]) | self.inputs
         if runner.selects_positions:
-            feeds[head.POSITIONS] = positions[..., None]
+            feeds[head.POSITIONS] = (
+                positions if batch == 1 else positions + tokens.shape[1] * np.arange(batch)[:, None]
+            )
         logits, *others = self._run(feeds, past, total)
         self.length, self.outputs = total, dict(zip(self._names[1:], others, strict=True))
         if not runner.selects_positions:

@@ -1,89 +1,113 @@
-"""The history layer: one more cache layer, whose row for a position holds that position's token.
+"""The history layer: one more cache layer, which holds the tokens themselves.
 
 A step writes its tokens, works out where each one's window lies, and reads the windows back.
-A window lists the newest token first. `seen` is false where it reaches back before the first token.
+A token's *ordinal* is the number of real tokens before it. Its *position* is where it lies in the cache.
 
-Ids are stored as base-256 digits, which fp16 and bf16 hold exactly. No size that comes from `Shape`
-enters the arithmetic: on a GPU it would have to be copied from the host in every step.
+An id is stored as a *cell* of P base-256 digits, which fp16 and bf16 hold exactly. N counts cells.
 """
 
-from onnxscript import BOOL, FLOAT, INT64, script
+from onnxscript import BOOL, FLOAT, INT32, INT64, script
 from onnxscript import opset18 as op
 
-DIGITS = 3
-MAX_VOCABULARY = 256**DIGITS
+from ngm_onnx.subgraphs import ZERO
 
-
-def place_values(length: int) -> list[int]:
-    """For a row of this length: three digits, then places so high that their digits are 0."""
-    return [256 ** min(place, DIGITS) for place in range(length)]
+BASE, DIGITS = 256, 3
+MAX_VOCABULARY = BASE**DIGITS
 
 
 @script()
-def to_digits(ids_BS: INT64, places_D: INT64) -> INT64:
-    return op.Mod(op.Unsqueeze(ids_BS, [2]) / places_D, 256)
+def digit_table(vocabulary: INT64, places_P: INT64) -> INT64:
+    """Each id's cell, which a runtime works out as it loads. Looking ids up is the one way to get them
+    out of int64 on every device."""
+    shifted_VP = op.Unsqueeze(op.Range(0, vocabulary, 1), [1]) / places_P
+    return shifted_VP - shifted_VP / BASE * BASE
 
 
 @script()
-def from_digits(digits_BSWD: INT64, places_D: INT64) -> INT64:
-    return op.ReduceSum(digits_BSWD * places_D, [3], keepdims=0)
+def from_digits(cells_BSX: FLOAT, shape_BSWP: INT64, places_P: INT32) -> INT32:
+    digits_BSWP = op.Cast(op.Reshape(cells_BSX, shape_BSWP), to=INT32.dtype)
+    return op.ReduceSum(digits_BSWP * places_P, [3], keepdims=0)
 
 
 @script()
-def ones_like(ids_BS: INT64) -> INT64:
-    return op.Clip(ids_BS, 1, 1)
+def place_by_length(ones_BS1: INT32, last_B: INT32) -> tuple[INT32, INT32, INT32]:
+    """In a cache with no gaps, whose newest token is at `last`: where the step starts, each token's
+    offset from there, and the last offset. Only a first prompt has padding, and it starts at 0."""
+    offset_BS1 = op.CumSum(ones_BS1, 1, exclusive=1)
+    newest_B11 = op.ReduceMax(offset_BS1, [1])
+    return op.Max(op.Reshape(last_B, [-1, 1, 1]) - newest_B11, ZERO), offset_BS1, newest_B11
 
 
 @script()
-def place_by_length(ones_BS: INT64, last_B: INT64) -> tuple[INT64, INT64, INT64]:
-    """In GroupQueryAttention's cache a row has no gaps, and its newest token is at `last`.
-
-    Returns where the step starts, each token's offset from there, and the last offset. Only a first
-    prompt has padding, on the right, and it starts at 0.
-    """
-    offset_BS = op.CumSum(ones_BS, 1, exclusive=1)
-    newest_B1 = op.Slice(offset_BS, [-1], [2147483647], [1])
-    return op.Max(op.Reshape(last_B, [-1, 1]) - newest_B1, 0), offset_BS, newest_B1
-
-
-@script()
-def windows_by_length(start_B1: INT64, offset_BS: INT64, back_W: INT64) -> tuple[INT64, BOOL]:
-    position_BSW = op.Unsqueeze(start_B1 + offset_BS, [2]) - back_W
-    return op.Max(position_BSW, 0), position_BSW >= 0
-
-
-@script()
-def windows_by_mask(tokens_BS: INT64, mask_BT: INT64, back_W: INT64) -> tuple[INT64, BOOL]:
-    """Positions in a cache that keeps its padding, wherever the mask puts it."""
+def place_by_mask(mask_BT: FLOAT, step_BS: INT64) -> tuple[INT32, FLOAT]:
+    """In a cache that keeps its padding: each new token's ordinal, and the position of every ordinal."""
     count_BT = op.CumSum(mask_BT, 1)
-    position_BT = op.CumSum(op.Max(mask_BT, 1), 1, exclusive=1)
-    # Entry k becomes the position of real token k. Padding goes to entry -1, which is then spare.
-    of_token_BT = op.ScatterElements(position_BT, count_BT * mask_BT - 1, position_BT, axis=1)
-    new = op.Slice(op.Shape(tokens_BS), [1], [2])
+    position_BT = op.CumSum(op.Max(mask_BT, 1.0), 1, exclusive=1)
+    # Padding goes to entry -1, which is then spare.
+    ordinal_BT = op.Cast(count_BT * mask_BT - 1.0, to=INT32.dtype)
+    new = op.Slice(op.Shape(step_BS), [1], [2])
     count_BS = op.Slice(count_BT, op.Neg(new), [2147483647], [1])
-    token_BSW = op.Unsqueeze(count_BS, [2]) - (back_W + 1)
-    position_BSW = op.GatherND(of_token_BT, op.Unsqueeze(op.Max(token_BSW, 0), [3]), batch_dims=1)
-    return position_BSW, token_BSW >= 0
+    ordinal_BS1 = op.Unsqueeze(op.Cast(count_BS - 1.0, to=INT32.dtype), [2])
+    return ordinal_BS1, op.ScatterElements(position_BT, ordinal_BT, position_BT, axis=1)
 
 
 @script()
-def read_inputs(tokens_BS: INT64, position_BSW: INT64) -> INT64:
-    """Without a past, the window's ids or embeddings are among the inputs."""
-    return op.GatherND(tokens_BS, op.Unsqueeze(position_BSW, [3]), batch_dims=1)
+def earlier(ordinal_BS1: INT32, back_W: INT32) -> INT32:
+    """Before the first token, that token stands in."""
+    return op.Max(ordinal_BS1 - back_W, ZERO)
 
 
 @script()
-def read_first_head(cache_BHTD: FLOAT, position_BSW: INT64) -> FLOAT:
-    head_and_position_BSW2 = op.Unsqueeze(position_BSW, [3]) * op.Constant(value_ints=[0, 1])
-    return op.GatherND(cache_BHTD, head_and_position_BSW2, batch_dims=1)
+def exists(ordinal_BS1: INT32, back_W: INT32) -> BOOL:
+    return op.GreaterOrEqual(ordinal_BS1, back_W)
 
 
 @script()
-def read_all_heads(cache_BHTD: FLOAT, position_BSW: INT64, heads_H2: INT64) -> FLOAT:
-    head_and_position_BSWH2 = op.Unsqueeze(position_BSW, [3, 4]) * op.Constant(value_ints=[0, 1]) + heads_H2
-    return op.Reshape(op.GatherND(cache_BHTD, head_and_position_BSWH2, batch_dims=1), [0, 0, 0, -1])
+def positions_of(ordinal_BSW: INT32, position_BT: FLOAT) -> INT32:
+    found = op.GatherElements(position_BT, op.Reshape(ordinal_BSW, [0, -1]), axis=1)
+    return op.Reshape(op.Cast(found, to=INT32.dtype), op.Shape(ordinal_BSW))
+
+
+@script()
+def take(cells_BNP: FLOAT, cell_BSX: INT32, shape_BNP: INT64) -> FLOAT:
+    """The cells with these numbers, each of which is given P times over."""
+    return op.GatherElements(cells_BNP, op.Reshape(cell_BSX, shape_BNP), axis=1)
+
+
+@script()
+def take_rows(cache_BHTD: FLOAT, position_BSW: INT32, zeros_H1D: INT32) -> FLOAT:
+    """Whole rows, with their heads side by side: [batch, position * window, heads * size]."""
+    position_BHXD = op.Reshape(position_BSW, [0, 1, -1, 1]) + zeros_H1D
+    rows_BXHD = op.Transpose(op.GatherElements(cache_BHTD, position_BHXD, axis=2), perm=[0, 2, 1, 3])
+    return op.Reshape(rows_BXHD, [0, 0, -1])
 
 
 @script()
 def split_heads(rows_BSE: FLOAT, shape_BSHD: INT64) -> FLOAT:
     return op.Transpose(op.Reshape(rows_BSE, shape_BSHD), perm=[0, 2, 1, 3])
+
+
+@script()
+def packed_rows(
+    new_BSP: FLOAT,
+    past_BNP: FLOAT,
+    start_B11: INT32,
+    offset_BS1: INT32,
+    newest_B11: INT32,
+    per_row: INT32,
+    before_1RP: FLOAT,
+    cell_of_column_X: INT32,
+) -> tuple[FLOAT, INT32, INT32]:
+    """R cells to a row, so that position t is cell t of the first head, whatever was rewound.
+
+    The step writes one row for each token, from the row that it starts in. So it writes that row's
+    earlier cells again, then its own, and then its last as filler. Returns the cells to choose from,
+    the choice, and the last row.
+    """
+    row_B11 = start_B11 / per_row
+    # An empty cache has no cells to read, and none is needed.
+    before = op.Cast(op.Slice(before_1RP, [0, 0, 0], op.Shape(past_BNP)), to=INT32.dtype)
+    begun_BRP = op.GatherElements(past_BNP, start_B11 + before, axis=1)
+    # A cell before the step has a negative offset, and so is counted from the end, among the begun ones.
+    offset_BSX = (row_B11 + offset_BS1) * per_row - start_B11 + cell_of_column_X
+    return op.Concat(new_BSP, begun_BRP, axis=1), op.Min(offset_BSX, newest_B11), row_B11 + newest_B11

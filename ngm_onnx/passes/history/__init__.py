@@ -10,41 +10,72 @@ import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder import branches, flow
-from ngm_onnx.decoder.finder import Decoder
+from ngm_onnx.decoder.attention import GroupedAttention
+from ngm_onnx.decoder.cache import State
+from ngm_onnx.decoder.finder import Body, Decoder
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history import encodings, writers
 from ngm_onnx.passes.history.layers import Slot, declare_layers
-from ngm_onnx.passes.history.places import Places
+from ngm_onnx.passes.history.places import ByLength, ByMask, float_mask, ones_along
 from ngm_onnx.subgraphs import history
 
 
 class History:
     """Of one body."""
 
-    def __init__(self, decoder: Decoder, body: ir.Graph, slots: list[Slot]) -> None:
-        self._build = build = Builder(decoder.model, body)
-        self.presents: list[ir.Value] = []
-        self._has_past = bool(slots) and slots[0].like.past in flow.upstream(
-            branches.output_in(body, slots[0].like.present)
+    def __init__(self, decoder: Decoder, body: Body, slots: list[Slot]) -> None:
+        self._build = build = Builder(decoder.model, body.graph)
+        interface, has_past = decoder.interface, bool(slots) and _reads_its_past(body.graph, slots[0].like)
+        encoding = encodings.Embeddings if interface.takes_embeddings else encodings.Ids
+        self._encoding = encoding(build, decoder, body, slots)
+        attention = GroupedAttention.of(slots[0].like.writer(body.graph)) if has_past else None
+        by_length = (
+            ByLength(build, self._encoding.ones(), attention) if attention and interface.closes_gaps else None
         )
-        writer = writers.writer_for(build, slots, self._has_past)
-        self._places = Places(build, decoder.interface, writer.attention)
-        if slots:
-            self._encoding = encodings.encoding_for(build, decoder, slots, self._places)
-            self.presents = writer.write(slots, *self._encoding.rows())
+        if attention is None:
+            self.presents = writers.by_concat(build, slots, self._encoding.rows(), has_past)
+        elif by_length and isinstance(self._encoding, encodings.Ids) and _should_pack(attention, slots[0]):
+            self.presents = writers.by_attention(
+                build, attention, slots, *self._encoding.packed_rows(by_length)
+            )
+        else:
+            self.presents = writers.by_attention(
+                build, attention, slots, self._encoding.rows(), attention.last_position
+            )
+        self._stored = self.presents if has_past else []
+        self._places = by_length or ByMask(build, interface.tokens, self._mask(interface.mask))
 
     def window(self, size: int) -> tuple[ir.Value, ir.Value]:
-        """Each new position's newest `size` tokens, as int64 ids or embeddings, and which of them exist."""
-        position, seen = self._places.windows(np.arange(size), self.presents[0] if self._has_past else None)
-        if self._has_past:
-            return self._encoding.read(self.presents, position), seen
-        return self._build.call(history.read_inputs, self._places.tokens, position), seen
+        """Each new position's newest `size` tokens, as int32 ids or embeddings, and which of them exist."""
+        seen = self._build.call(history.exists, self._places.ordinal, np.arange(size, dtype=np.int32))
+        return self._encoding.read(self._stored, self._places.positions, size), seen
+
+    def _mask(self, given: ir.Value | None) -> ir.Value:
+        if given is not None:
+            return float_mask(self._build, given)
+        if self._stored:
+            return ones_along(self._build, self._stored[0], [1, 3])
+        return ones_along(self._build, self._encoding.new, [2])
+
+
+def _reads_its_past(body: ir.Graph, state: State) -> bool:
+    return state.past in flow.upstream(branches.output_in(body, state.present))
+
+
+def _should_pack(attention: GroupedAttention, slot: Slot) -> bool:
+    """The operator that writes the history also attends to it, which on a CPU costs what a real layer does.
+
+    Packed, there are far fewer rows. But an app can then not drop the oldest positions, so the history is
+    packed only where that would break the model anyway. On a GPU, whose caches are 16-bit, the extra
+    operators would cost more than they save.
+    """
+    return slot.dtype == ir.DataType.FLOAT and attention.rotates_by_length
 
 
 def add_history(decoder: Decoder) -> tuple[dict[ir.Graph, History], int]:
     """Returns each body's history, and the number of cache layers added."""
     slots = declare_layers(decoder)
-    histories = {body.graph: History(decoder, body.graph, slots) for body in decoder.bodies}
+    histories = {body.graph: History(decoder, body, slots) for body in decoder.bodies}
     for number, slot in enumerate(slots):
         presents = [history.presents[number] for history in histories.values()]
         branches.add_output(decoder.model.graph, presents, like=slot.present)

@@ -1,101 +1,119 @@
 """How tokens lie in the history's rows.
 
-`rows` gives each slot's [batch, position, heads * size] rows, and the last row to write if that is not
-the last position. `read` gives the tokens at [batch, position, window] positions.
+`rows` gives each slot's [batch, position, heads * size] rows. `read` gives [batch, position, n] windows
+from the cache's `presents`, or from the step's own tokens if there are none.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import cycle, islice
 
 import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder import flow
-from ngm_onnx.decoder.finder import Decoder
+from ngm_onnx.decoder.finder import Body, Decoder
+from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history.layers import Slot
-from ngm_onnx.passes.history.places import Places
-from ngm_onnx.subgraphs import history, packing
+from ngm_onnx.passes.history.places import ByLength, ones_along
+from ngm_onnx.subgraphs import history
 
-_INT64 = ir.DataType.INT64
-_ANY_ROW = 2**30
+Positions = Callable[[np.ndarray], ir.Value]
+
+_UNSTATED_VOCABULARY = 2**20
 
 
-@dataclass
 class Ids:
-    """One id to a row, as its digits. Only the key's first head is read back."""
+    """Each id is a cell of digits, at the start of its position's row in the key's first head."""
 
-    build: Builder
-    slots: list[Slot]
-    places: Places
+    def __init__(self, build: Builder, decoder: Decoder, body: Body, slots: list[Slot]) -> None:
+        self._build, self._slots, self._ids = build, slots, decoder.interface.tokens
+        self._vocabulary = _vocabulary(decoder, body)
+        size = slots[0].size if slots else history.DIGITS
+        self._cell = next(n for n in range(history.DIGITS, size + 1) if size % n == 0)
+        self._per_row = size // self._cell
+        self._stride = self._per_row
+        """Cells from one position to the next."""
+        self._places = history.BASE ** np.arange(self._cell).clip(max=history.DIGITS)
+        table = build.call(history.digit_table, self._vocabulary, self._places)
+        self.new = build.op(
+            "Gather", build.op("Cast", table, to=slots[0].dtype if slots else ir.DataType.FLOAT), self._ids
+        )
 
-    def rows(self) -> tuple[list[ir.Value], ir.Value | None]:
-        widths = [slot.heads * slot.size for slot in self.slots]
-        digits = {
-            n: self.build.call(history.to_digits, self.places.tokens, history.place_values(n))
-            for n in set(widths)
+    def ones(self) -> ir.Value:
+        return self._build.op(
+            "Gather", self._build.op("Expand", np.int32(1), [self._vocabulary, 1]), self._ids
+        )
+
+    def rows(self) -> list[ir.Value]:
+        widths = [slot.heads * slot.size for slot in self._slots]
+        rows = {
+            n: self._build.op("Gather", self.new, np.arange(n) % self._cell, axis=2)
+            for n in dict.fromkeys(widths)
         }
-        rows = {width: self.build.cast(value, _INT64, self.slots[0].dtype) for width, value in digits.items()}
-        return [rows[width] for width in widths], None
+        return [rows[width] for width in widths]
 
-    def read(self, presents: list[ir.Value], position: ir.Value) -> ir.Value:
-        return self._ids(self.build.call(history.read_first_head, presents[0], position), self.slots[0].size)
+    def packed_rows(self, places: ByLength) -> tuple[list[ir.Value], ir.Value]:
+        """In place of `rows`: one cell after the other, filling each row. Also the last row to write."""
+        build, key, self._stride = self._build, self._slots[0], 1
+        before = np.tile(np.arange(-self._per_row, 0.0)[:, None], (1, 1, self._cell))
+        columns = np.tile(np.arange(key.size, dtype=np.int32) // self._cell, key.heads)
+        layout = np.int32(self._per_row), before, columns
+        cells, choice, last = build.call(
+            history.packed_rows, self.new, self._cells(key.past), *places.step, *layout
+        )
+        chosen = build.call(history.take, cells, choice, [0, -1, self._cell])
+        return [build.op("Reshape", chosen, [0, -1, len(columns)])] * 2, build.op("Reshape", last, [-1])
 
-    def _ids(self, digits: ir.Value, count: int) -> ir.Value:
-        return self.build.call(
-            history.from_digits, self.build.op("Cast", digits, to=_INT64), history.place_values(count)
+    def read(self, presents: list[ir.Value], positions: Positions, size: int) -> ir.Value:
+        build, cell = self._build, positions(np.arange(size, dtype=np.int32).repeat(self._cell))
+        if presents and self._stride > 1:
+            cell = build.op("Mul", cell, np.int32(self._stride))
+        found = build.call(
+            history.take, self._cells(presents[0]) if presents else self.new, cell, [0, -1, self._cell]
+        )
+        return build.call(
+            history.from_digits, found, [0, -1, size, self._cell], self._places.astype(np.int32)
         )
 
-
-class PackedIds(Ids):
-    """Several ids to a row."""
-
-    def rows(self) -> tuple[list[ir.Value], ir.Value | None]:
-        build, key, (start, offset, newest) = self.build, self.slots[0], self.places.step
-        per_row, columns = key.size // packing.PLACES, np.arange(key.size)
-        row, last_row = build.call(packing.first_row, start, newest, per_row)
-        begun = build.call(packing.begun_row, key.past, row)
-        layout = per_row, columns // packing.PLACES, 256 ** (columns % packing.PLACES)
-        head = build.call(packing.rows, self.places.tokens, begun, start, offset, newest, *layout)
-        return [build.op("Tile", head, [1, 1, key.heads])] * 2, last_row
-
-    def read(self, presents: list[ir.Value], position: ir.Value) -> ir.Value:
-        size, digits = self.slots[0].size, np.arange(history.DIGITS)[:, None]
-        strides, sizes = [_ANY_ROW, size, 1], [1, _ANY_ROW, size]  # of the head, the row and the column
-        return self._ids(
-            self.build.call(packing.read, presents[0], position, digits, strides, sizes), len(digits)
-        )
+    def _cells(self, cache: ir.Value | None) -> ir.Value:
+        return self._build.op("Reshape", cache, [0, -1, self._cell])
 
 
-@dataclass
 class Embeddings:
     """Consecutive columns of the embedding in each slot. Past the last one they start again, as filler."""
 
-    build: Builder
-    slots: list[Slot]
-    tokens: ir.Value
-    width: int
+    def __init__(self, build: Builder, decoder: Decoder, _: Body, slots: list[Slot]) -> None:
+        self._build, self._slots, self._width = build, slots, decoder.hidden_size
+        tokens = decoder.interface.tokens
+        self.new = build.cast(tokens, flow.dtype_of(tokens), slots[0].dtype) if slots else tokens
 
-    def rows(self) -> tuple[list[ir.Value], ir.Value | None]:
-        embeddings = self.build.cast(self.tokens, flow.dtype_of(self.tokens), self.slots[0].dtype)
-        columns = cycle(range(self.width))
-        shares = [list(islice(columns, slot.heads * slot.size)) for slot in self.slots]
-        return [self.build.op("Gather", embeddings, share, axis=2) for share in shares], None
+    def ones(self) -> ir.Value:
+        ones = self._build.op("Unsqueeze", ones_along(self._build, self.new, [2]), [2])
+        return self._build.op("Cast", ones, to=ir.DataType.INT32)
 
-    def read(self, presents: list[ir.Value], position: ir.Value) -> ir.Value:
+    def rows(self) -> list[ir.Value]:
+        columns = cycle(range(self._width))
+        shares = [list(islice(columns, slot.heads * slot.size)) for slot in self._slots]
+        return [self._build.op("Gather", self.new, share, axis=2) for share in shares]
+
+    def read(self, presents: list[ir.Value], positions: Positions, size: int) -> ir.Value:
+        """In fp32, with a window's embeddings side by side."""
+        build, position = self._build, positions(np.arange(size, dtype=np.int32))
+        caches = presents or [build.op("Unsqueeze", self.new, [1])]
+        shapes = [(slot.heads, 1, slot.size) for slot in self._slots] if presents else [(1, 1, self._width)]
         parts = [
-            self.build.call(
-                history.read_all_heads, cache, position, [[head, 0] for head in range(slot.heads)]
-            )
-            for cache, slot in zip(presents, self.slots, strict=True)
+            build.call(history.take_rows, cache, position, np.zeros(shape, np.int32))
+            for cache, shape in zip(caches, shapes, strict=True)
         ]
-        rows = self.build.op("Slice", self.build.op("Concat", *parts, axis=3), [0], [self.width], [3])
-        return self.build.cast(rows, self.slots[0].dtype, flow.dtype_of(self.tokens))
+        rows = build.op("Slice", build.op("Concat", *parts, axis=2), [0], [self._width], [2])
+        return build.op("Reshape", build.op("Cast", rows, to=ir.DataType.FLOAT), [0, -1, size * self._width])
 
 
-def encoding_for(build: Builder, decoder: Decoder, slots: list[Slot], places: Places) -> Ids | Embeddings:
-    if decoder.interface.takes_embeddings:
-        return Embeddings(build, slots, places.tokens, decoder.hidden_size)
-    # The fp32 kernel exists only for CPUs, where it ignores its window.
-    packs = places.attention is not None and slots[0].dtype == ir.DataType.FLOAT
-    return (PackedIds if packs else Ids)(build, slots, places)
+def _vocabulary(decoder: Decoder, body: Body) -> int:
+    """An embedding may have rows, as for images, that the logits lack."""
+    sizes = [flow.static_dim(decoder.interface.logits, -1)]
+    with suppress(NgmError):
+        sizes += [flow.static_dim(table, 0) for table in filter(None, [body.embedding.table])]
+    return max(filter(None, sizes), default=_UNSTATED_VOCABULARY)

@@ -1,47 +1,50 @@
-"""Where a step's tokens, and the windows before them, lie in the cache."""
-
-from functools import cached_property
+"""Where a step's tokens, and those before them, lie in the cache."""
 
 import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.attention import GroupedAttention
-from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.subgraphs import history
 
-_INT64 = ir.DataType.INT64
+_FP32 = ir.DataType.FLOAT
 
 
-class Places:
-    def __init__(self, build: Builder, interface: Interface, attention: GroupedAttention | None) -> None:
-        self._build, self._interface, self.attention = build, interface, attention
-        tokens = interface.tokens
-        self.tokens = tokens if interface.takes_embeddings else build.cast(tokens, tokens.dtype, _INT64)
+class ByLength:
+    """The cache has no gaps, so a token's position is its ordinal."""
 
-    @cached_property
-    def step(self) -> tuple[ir.Value, ir.Value, ir.Value]:
-        """Where the attention operator starts to write, each token's offset from there, and the last."""
-        assert self.attention is not None
-        last = flow.origin(self.attention.last_position)
-        return self._build.call(
-            history.place_by_length, self._ones(), self._build.cast(last, last.dtype, _INT64)
-        )
+    def __init__(self, build: Builder, ones: ir.Value, attention: GroupedAttention) -> None:
+        self._build = build
+        self.step = start, offset, _ = build.call(history.place_by_length, ones, attention.last_position)
+        self.ordinal = build.op("Add", start, offset)
 
-    def windows(self, back: np.ndarray, cache: ir.Value | None) -> tuple[ir.Value, ir.Value]:
-        """The positions of the tokens so far `back` from each new one, and which of those exist."""
-        build, mask = self._build, self._interface.mask
-        if self.attention and self._interface.closes_gaps:
-            return build.call(history.windows_by_length, *self.step[:2], back)
-        if mask is not None:
-            mask = build.cast(mask, mask.dtype, _INT64)
-        elif cache is not None:
-            mask = build.op("Expand", 1, build.op("Gather", build.op("Shape", cache), [0, 2]))
-        return build.call(history.windows_by_mask, self.tokens, mask or self._ones(), back)
+    def positions(self, back: np.ndarray) -> ir.Value:
+        """[batch, position, len(back)]: where the tokens lie that are so far back from each new one."""
+        return self._build.call(history.earlier, self.ordinal, back)
 
-    def _ones(self) -> ir.Value:
-        build = self._build
-        if not self._interface.takes_embeddings:
-            return build.call(history.ones_like, self.tokens)
-        return build.op("Expand", 1, build.op("Slice", build.op("Shape", self.tokens), [0], [2]))
+
+class ByMask:
+    """The cache keeps its padding, wherever the mask puts it."""
+
+    def __init__(self, build: Builder, tokens: ir.Value, mask: ir.Value) -> None:
+        self._build = build
+        self.ordinal, self._of_ordinal = build.call(history.place_by_mask, mask, tokens)
+
+    def positions(self, back: np.ndarray) -> ir.Value:
+        ordinals = self._build.call(history.earlier, self.ordinal, back)
+        return self._build.call(history.positions_of, ordinals, self._of_ordinal)
+
+
+def float_mask(build: Builder, mask: ir.Value) -> ir.Value:
+    """By a lookup, since not every device can cast from int64."""
+    if flow.dtype_of(mask) == ir.DataType.INT64:
+        return build.op("Gather", [0.0, 1.0], mask)
+    return build.cast(mask, mask.dtype, _FP32)
+
+
+def ones_along(build: Builder, floats: ir.Value, other_axes: list[int]) -> ir.Value:
+    """fp32 ones of shape [batch, position], for a tensor that has those two axes and others."""
+    count = len(other_axes)
+    first = build.op("Squeeze", build.op("Slice", floats, [0] * count, [1] * count, other_axes), other_axes)
+    return build.op("Clip", build.op("Cast", first, to=_FP32), 1.0, 1.0)
