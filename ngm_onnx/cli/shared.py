@@ -43,7 +43,7 @@ def verb(
 def add_model(parser: argparse.ArgumentParser) -> None:
     """The model to run, and where."""
     parser.add_argument("model", metavar="MODEL", help="an .onnx file or its folder")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda", "webgpu"), default="cpu", help="default: cpu")
 
 
 def add_output_folder(parser: argparse.ArgumentParser, default: str) -> None:

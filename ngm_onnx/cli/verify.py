@@ -21,7 +21,7 @@ def add(verbs: Verbs) -> None:
         "--runtimes",
         nargs="+",
         metavar="NAME",
-        help="any of cpu, cuda and openvino, which must then run; default: those that are installed",
+        help="any of cpu, cuda, webgpu and openvino, which must then run; default: those that are installed",
     )
 
 

@@ -79,8 +79,7 @@ class Splice(Builder):
             h = self.op("Add", h, part)
         has_positions = flow.rank_of(output.parts[0]) == 3  # a stream may be [batch * position, width]
         if not has_positions:
-            batch_and_position = self.op("Slice", self.op("Shape", self.decoder.interface.tokens), [0], [2])
-            h = self.op("Reshape", h, self.op("Concat", batch_and_position, [-1], axis=0))
+            h = self.op("Reshape", h, self.op("Shape", self._body.embedding.outputs[0]))
         h = self.op("Unsqueeze", self._give(self.op("Cast", h, to=_FP32), _FP32), [2])
         added = self.cast(
             self._apply(term, self._example(h, _FP32, 1, self.hidden_size)), _FP32, output.dtype

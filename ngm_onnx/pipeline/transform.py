@@ -15,6 +15,7 @@ from ngm_onnx.decoder.config import stated_layer_counts
 from ngm_onnx.decoder.export import default_folder, exported, is_exportable
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.finder import find_decoder, well_formed
+from ngm_onnx.decoder.hosting import check_hosting
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath, check_output
@@ -85,6 +86,7 @@ def transform(
     check_output(folder, "model", force=force, sources=inputs)
     with ExitStack() as temporary:
         files = ModelFiles.find(temporary.enter_context(exported(model)) if exportable else model)
+        check_hosting(files)
         if index and not weights.is_off:
             steps.insert(0, CorpusPass(temporary.enter_context(in_ids_of(files.folder, index)), weights))
         loaded = files.load()

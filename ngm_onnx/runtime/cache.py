@@ -1,6 +1,5 @@
-"""The cache of one batch, kept on the device and bound to the session by address."""
+"""The cache of one batch, kept on the device."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +11,7 @@ from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.cache import Role, State
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.errors import NgmError
-from ngm_onnx.runtime.providers import open_session
+from ngm_onnx.runtime.providers import open_session, to_device
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Tensor:
     dims: tuple[int, ...]
     """Of one row of the batch, when no token has been seen."""
     kind: str
-    """shared: one buffer is written in place. growing: two take turns. opaque: the runtime allocates."""
+    """shared: one buffer is written in place. growing: each step makes a longer one. opaque: any other."""
     window: int = 0
     """Of a shared buffer that evicts old positions once it is full."""
 
@@ -52,8 +51,8 @@ class Layout:
         self.device = device
         self.tensors = [Tensor.of(state) for state in interface.states if state.past]
         self.growing = [tensor for tensor in self.tensors if tensor.kind == "growing"]
-        # CUDA takes only a buffer of exactly the window's size, so there the evicted rows are gone.
-        evicts = device == "cuda" and any(tensor.window for tensor in self.tensors)
+        # A GPU takes only a buffer of exactly the window's size, so there the evicted rows are gone.
+        evicts = device != "cpu" and any(tensor.window for tensor in self.tensors)
         self.can_rewind = not evicts and all(tensor.kind != "opaque" for tensor in self.tensors)
 
     @cached_property
@@ -74,64 +73,77 @@ class Layout:
 
 
 class Cache:
-    """Room for `capacity` positions in each of `batch` rows."""
+    """Room for `capacity` positions in each of `batch` rows.
 
-    def __init__(self, layout: Layout, binding: ort.IOBinding, batch: int, capacity: int) -> None:
-        self._layout, self._binding, self._batch = layout, binding, batch
-        self._buffers: list[ort.OrtValue] = []
-        self._turns: list[tuple[int, int]] = []
-        self._opaque: dict[Tensor, ort.OrtValue] = {}
+    A growing tensor takes turns between two buffers, which are bound by address. WebGPU has no addresses,
+    so there, as for an opaque tensor, the runtime allocates each step's output, and it is handed back.
+    """
+
+    def __init__(self, layout: Layout, session: ort.InferenceSession, batch: int, capacity: int) -> None:
+        self._layout, self._session, self._batch = layout, session, batch
+        self._shared: dict[Tensor, ort.OrtValue] = {}
+        self._turns: dict[Tensor, tuple[ort.OrtValue, ort.OrtValue]] = {}
+        self._handed_back: dict[Tensor, ort.OrtValue] = {}
         for tensor in layout.tensors:
             if tensor.kind == "shared":
-                is_exact = tensor.window and layout.device == "cuda"
-                rows = tensor.window if is_exact else max(capacity, tensor.window)
-                address = self._allocate(tensor, rows)
-                self._bind(binding, tensor, (address, rows), (address, rows))
-            elif tensor.kind == "growing":
-                self._turns.append((self._allocate(tensor, capacity), self._allocate(tensor, capacity)))
+                is_exact = tensor.window and layout.device != "cpu"
+                self._shared[tensor] = self._zeros(
+                    tensor, tensor.window if is_exact else max(capacity, tensor.window)
+                )
+            elif tensor.kind == "growing" and layout.device != "webgpu":
+                self._turns[tensor] = self._zeros(tensor, capacity), self._zeros(tensor, capacity)
             else:
                 zeros = np.zeros((batch, *tensor.dims), tensor.dtype.numpy())
-                self._opaque[tensor] = ort.OrtValue.ortvalue_from_numpy(zeros, layout.device)
+                self._handed_back[tensor] = ort.OrtValue.ortvalue_from_numpy(zeros)
+
+    def bind_shared(self, binding: ort.IOBinding) -> None:
+        for tensor, buffer in self._shared.items():
+            shape, on = buffer.shape(), (self._layout.device, 0, int(tensor.dtype))
+            if tensor.dtype == ir.DataType.BFLOAT16:  # NumPy has no such type, so the buffer says uint16
+                binding.bind_input(tensor.past, *on, shape, buffer.data_ptr())
+                binding.bind_output(tensor.present, *on, shape, buffer.data_ptr())
+            else:
+                binding.bind_ortvalue_input(tensor.past, buffer)
+                binding.bind_ortvalue_output(tensor.present, buffer)
 
     def crop(self, held: int, length: int) -> None:
         """A shared buffer needs nothing: the next step writes over what was dropped."""
-        if self._turns and 0 < length < held:
+        if self._layout.growing and length < held and (length or self._handed_back):
             binding = self._layout.cropper.io_binding()
             binding.bind_cpu_input("length", np.array([length]))
-            self._take_turn(binding, held, length)
+            self.before_step(binding, held, length)
             self._layout.cropper.run_with_iobinding(binding)
+            self.after_step(binding)
 
-    def before_step(self, past: int, total: int) -> None:
-        self._take_turn(self._binding, past, total)
-        for tensor, value in self._opaque.items():
-            self._binding.bind_ortvalue_input(tensor.past, value)
-            self._binding.bind_output(tensor.present, self._layout.device)
+    def before_step(self, binding: ort.IOBinding, past: int, total: int) -> None:
+        for tensor, (source, target) in self._turns.items():
+            on = (self._layout.device, 0, int(tensor.dtype))
+            binding.bind_input(tensor.past, *on, tensor.shape(self._batch, past), source.data_ptr())
+            binding.bind_output(tensor.present, *on, tensor.shape(self._batch, total), target.data_ptr())
+            self._turns[tensor] = target, source
+        for tensor, value in self._handed_back.items():
+            binding.bind_ortvalue_input(tensor.past, value)
+            binding.bind_output(tensor.present, self._layout.device)
 
-    def after_step(self) -> None:
-        if self._opaque:  # they were bound last
-            self._opaque = dict(
-                zip(self._opaque, self._binding.get_outputs()[-len(self._opaque) :], strict=True)
-            )
+    def after_step(self, binding: ort.IOBinding) -> None:
+        if count := len(self._handed_back):  # they were bound last
+            self._handed_back = dict(zip(self._handed_back, binding.get_outputs()[-count:], strict=True))
 
-    def clear(self) -> None:
-        """Writing the zeros makes the system back each page with real memory."""
-        for buffer in self._buffers:
-            buffer.update_inplace(np.zeros(buffer.shape(), np.uint8))
+    def assume(self, length: int) -> None:
+        """Zeros for so many positions. Writing them makes the system back each page with real memory."""
+        buffers = [
+            *self._shared.items(),
+            *((tensor, b) for tensor, pair in self._turns.items() for b in pair),
+        ]
+        for tensor, buffer in buffers:
+            buffer.update_inplace(np.zeros(buffer.shape(), _stored_as(tensor)))
+        for tensor in filter(self._handed_back.get, self._layout.growing):
+            self._handed_back[tensor] = self._zeros(tensor, length)
 
-    def _take_turn(self, binding: ort.IOBinding, past: int, total: int) -> None:
-        for tensor, (source, target) in zip(self._layout.growing, self._turns, strict=True):
-            self._bind(binding, tensor, (source, past), (target, total))
-        self._turns = [(target, source) for source, target in self._turns]
+    def _zeros(self, tensor: Tensor, rows: int) -> ort.OrtValue:
+        zeros = np.zeros(tensor.shape(self._batch, rows), _stored_as(tensor))
+        return to_device(zeros, self._session, self._layout.device)
 
-    def _bind(
-        self, binding: ort.IOBinding, tensor: Tensor, past: tuple[int, int], present: tuple[int, int]
-    ) -> None:
-        """`past` and `present` are an address and a length."""
-        on = (self._layout.device, 0, int(tensor.dtype))
-        binding.bind_input(tensor.past, *on, tensor.shape(self._batch, past[1]), past[0])
-        binding.bind_output(tensor.present, *on, tensor.shape(self._batch, present[1]), present[0])
 
-    def _allocate(self, tensor: Tensor, rows: int) -> int:
-        size = math.prod(tensor.shape(self._batch, rows)) * tensor.dtype.bitwidth // 8
-        self._buffers.append(ort.OrtValue.ortvalue_from_numpy(np.zeros(size, np.uint8), self._layout.device))
-        return self._buffers[-1].data_ptr()
+def _stored_as(tensor: Tensor) -> np.dtype:
+    return np.dtype(np.uint16) if tensor.dtype == ir.DataType.BFLOAT16 else tensor.dtype.numpy()

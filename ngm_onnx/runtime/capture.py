@@ -1,4 +1,4 @@
-"""CUDA graphs: record a short step's kernels once, then replay them with a single launch.
+"""Graph capture on a GPU: record a short step's kernels once, then replay them with a single launch.
 
 A replay runs no host code, so each step of a shape must have the same sizes at the same addresses.
 That takes a cache of shared buffers, and a mask that is padded to a fixed width.
@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from itertools import count
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
 from ngm_onnx.decoder.attention import only_bounds_attention
 from ngm_onnx.decoder.interface import Interface
-from ngm_onnx.runtime.cache import Layout
+from ngm_onnx.runtime.cache import Cache, Layout
+from ngm_onnx.runtime.providers import to_device, to_host
 
 MAX_TOKENS = 17
 """The longest step that is captured: a token and a draft of 16."""
@@ -28,9 +30,16 @@ def can_capture(interface: Interface, layout: Layout) -> bool:
     fixed = layout.tensors and all(tensor.kind == "shared" and not tensor.window for tensor in layout.tensors)
     if not fixed or interface.mask is None:
         return False
+    return _only_counted(interface.mask)
+
+
+def _only_counted(mask: ir.Value) -> bool:
+    """Whether padding the mask with zeros changes nothing."""
     return all(
-        node.op_type == "ReduceSum" or (node.op_type == "Shape" and only_bounds_attention(node.outputs[0]))
-        for node in interface.mask.consumers()
+        node.op_type == "ReduceSum"
+        or (node.op_type == "Cast" and _only_counted(node.outputs[0]))
+        or (node.op_type == "Shape" and only_bounds_attention(node.outputs[0]))
+        for node in mask.consumers()
     )
 
 
@@ -45,17 +54,25 @@ class Replay:
     """The buffers and the graph for steps of one shape, modelled on a step that has just run."""
 
     def __init__(
-        self, session: ort.InferenceSession, device: str, width: int, outputs: dict[str, np.ndarray]
+        self,
+        session: ort.InferenceSession,
+        device: str,
+        cache: Cache,
+        width: int,
+        outputs: dict[str, np.ndarray],
     ) -> None:
         self._session, self._device, self._width = session, device, width
         self._inputs: dict[str, ort.OrtValue] = {}
-        self._outputs = {name: self._buffer(array) for name, array in outputs.items()}
+        self._outputs = [(self._buffer(array), array) for array in outputs.values()]
+        self._binding = session.io_binding()
+        for name, (value, _) in zip(outputs, self._outputs, strict=True):
+            self._binding.bind_ortvalue_output(name, value)
+        cache.bind_shared(self._binding)
         self._options = run_options(graph_id := next(_graph_ids))
         if release := getattr(session, "release_captured_graph", None):
             weakref.finalize(self, release, graph_id).atexit = False
 
-    def __call__(self, binding: ort.IOBinding, feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
-        """`binding` already holds the cache."""
+    def __call__(self, feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
         for name, array in feeds.items():
             if name == "attention_mask":
                 array = np.pad(array, [(0, 0), (0, self._width - array.shape[1])])
@@ -63,11 +80,9 @@ class Replay:
                 self._inputs[name].update_inplace(array)
             else:
                 self._inputs[name] = self._buffer(array)
-            binding.bind_ortvalue_input(name, self._inputs[name])
-        for name, value in self._outputs.items():
-            binding.bind_ortvalue_output(name, value)
-        self._session.run_with_iobinding(binding, self._options)
-        return [np.array(value.numpy()) for value in self._outputs.values()]
+                self._binding.bind_ortvalue_input(name, self._inputs[name])
+        self._session.run_with_iobinding(self._binding, self._options)
+        return [to_host(value, like) for value, like in self._outputs]
 
     def _buffer(self, like: np.ndarray) -> ort.OrtValue:
-        return ort.OrtValue.ortvalue_from_numpy(like.copy(), self._device)
+        return to_device(like.copy(), self._session, self._device)

@@ -52,15 +52,15 @@ class Runner:
         self.can_split = bool(self.layout.tensors) and self.layout.can_rewind and not self.mixes_tokens
         """Whether a sequence can be cut into steps anywhere, and taken back, with the same result."""
         self.session = self._open(loaded, options)
-        self.captures = device == "cuda" and captures_graphs(self.session)
-        """Whether short steps are replayed as CUDA graphs."""
+        self.captures = device != "cpu" and captures_graphs(self.session, device)
+        """Whether short steps are captured once on the GPU, and then replayed."""
 
     def start(self, capacity: int, batch: int = 1, outputs: Sequence[str] = ()) -> "Decoding":
         """An empty batch with room for `capacity` positions. `outputs` are further graph outputs to fetch."""
         return Decoding(self, capacity, batch, outputs)
 
     def _open(self, model: ir.Model, options: ort.SessionOptions | None) -> ort.InferenceSession:
-        return open_session(model, self.device, options, capture=self.can_capture)
+        return open_session(model, self.device, options, capture=self.can_capture and self.device != "cpu")
 
 
 class Decoding:
@@ -120,14 +120,15 @@ class Decoding:
 
     def assume(self, length: int) -> None:
         """Act as if `length` tokens had left a cache of zeros: for timing steps without a prefill."""
-        self._cache.clear()
+        self._cache.assume(length)
         self._mask[:, :length], self.length = 1, length
 
     def _attach(self, batch: int, capacity: int) -> None:
         self._binding = self._runner.session.io_binding()
         for name in self._names:
             self._binding.bind_output(name)
-        self._cache = Cache(self._runner.layout, self._binding, batch, capacity)
+        self._cache = Cache(self._runner.layout, self._runner.session, batch, capacity)
+        self._cache.bind_shared(self._binding)
         self._uncaptured = capture.run_options()
         self._replays: dict[tuple[object, ...], capture.Replay] = {}
 
@@ -140,10 +141,10 @@ class Decoding:
         width = min(capacity, runner.context_length or capacity)
         fixed = runner.captures and past > 0 and total - past <= capture.MAX_TOKENS and total <= width
         shapes = tuple(array.shape for name, array in feeds.items() if name != "attention_mask")
-        self._cache.before_step(past, total)
+        self._cache.before_step(self._binding, past, total)
         try:
             if fixed and shapes in self._replays:
-                return self._replays[shapes](self._binding, feeds)
+                return self._replays[shapes](feeds)
             for name, array in feeds.items():
                 self._binding.bind_cpu_input(name, array)
             for name in self._names:
@@ -151,11 +152,11 @@ class Decoding:
             runner.session.run_with_iobinding(self._binding, self._uncaptured)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             raise NgmError(f"ONNX Runtime failed to run the model: {first_line(error)}") from error
-        self._cache.after_step()
+        self._cache.after_step(self._binding)
         values = self._binding.get_outputs_as_ortvaluevector()
         results = {name: values[index].numpy() for index, name in enumerate(self._names)}
         if fixed:
-            self._replays[shapes] = capture.Replay(runner.session, runner.device, width, results)
+            self._replays[shapes] = capture.Replay(runner.session, runner.device, self._cache, width, results)
         return list(results.values())
 
 

@@ -39,16 +39,16 @@ def place_by_length(ones_BS1: INT32, last_B: INT32) -> tuple[INT32, INT32, INT32
 
 
 @script()
-def place_by_mask(mask_BT: FLOAT, step_BS: INT64) -> tuple[INT32, FLOAT]:
+def place_by_mask(mask_BT: FLOAT, new_BSX: FLOAT) -> tuple[INT32, FLOAT]:
     """In a cache that keeps its padding: each new token's ordinal, and the position of every ordinal."""
     count_BT = op.CumSum(mask_BT, 1)
     position_BT = op.CumSum(op.Max(mask_BT, 1.0), 1, exclusive=1)
     # Padding goes to entry -1, which is then spare.
     ordinal_BT = op.Cast(count_BT * mask_BT - 1.0, to=INT32.dtype)
-    new = op.Slice(op.Shape(step_BS), [1], [2])
-    count_BS = op.Slice(count_BT, op.Neg(new), [2147483647], [1])
-    ordinal_BS1 = op.Unsqueeze(op.Cast(count_BS - 1.0, to=INT32.dtype), [2])
-    return ordinal_BS1, op.ScatterElements(position_BT, ordinal_BT, position_BT, axis=1)
+    newest_first_BT1 = op.Slice(op.Unsqueeze(count_BT, [2]), [-1], [-2147483647], [1], [-1])
+    newest_first_BS1 = op.Slice(newest_first_BT1, [0, 0, 0], op.Shape(new_BSX))
+    count_BS1 = op.Slice(newest_first_BS1, [-1], [-2147483647], [1], [-1])
+    return op.Cast(count_BS1 - 1.0, to=INT32.dtype), op.ScatterElements(position_BT, ordinal_BT, position_BT, axis=1)
 
 
 @script()

@@ -45,8 +45,12 @@ def _generator(folder, *, overlay=None, drafting=None, **search):
 
 
 def genai_chat(folder, script, **options):
-    """Play a script of ("append", ids), ("generate", count) and ("rewind", length) on one generator."""
-    generator, seen = _generator(folder, **options), []
+    return play(_generator(folder, **options), script)
+
+
+def play(generator, script):
+    """A script of ("append", ids), ("generate", count) and ("rewind", length), on one generator."""
+    seen = []
     for verb, argument in script:
         if verb == "rewind":
             generator.rewind_to(argument)

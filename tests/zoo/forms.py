@@ -21,6 +21,12 @@ FORMS = {
     "genai-fp32": genai.build,
     "genai-fp16": partial(genai.build, precision="fp16", provider="cuda"),
     "genai-int4": partial(genai.build, precision="int4"),
+    **{
+        f"genai-{name}-{precision}": partial(genai.build, precision=precision, provider="webgpu", **options)
+        for name, options in (("webgpu", {}), ("captured", {"enable_webgpu_graph": "true"}))
+        for precision in ("fp32", "fp16", "int4")
+    },
+    "genai-dml": partial(genai.build, precision="fp16", provider="dml"),
     "genai-last-logits": partial(genai.build, prune_lm_head=True),
     "genai-embeds": partial(genai.build, exclude_embeds=True),
     "genai-unwindowed": partial(genai.build, windowed_kv_cache=False),

@@ -29,7 +29,7 @@ from ngm_onnx.text.tokens import load_tokenizer
 if TYPE_CHECKING:
     from ngm_onnx.measure.verify.pytorch import Reference
 
-RUNTIMES = ("cpu", "cuda", "openvino")
+RUNTIMES = ("cpu", "cuda", "webgpu", "openvino")
 
 _TEXT = (
     "The keeper of the lighthouse wrote down the weather every morning, and every morning the weather was "

@@ -43,7 +43,7 @@ class History:
                 build, attention, slots, self._encoding.rows(), attention.last_position
             )
         self._stored = self.presents if has_past else []
-        self._places = by_length or ByMask(build, interface.tokens, self._mask(interface.mask))
+        self._places = by_length or ByMask(build, self._encoding.new, self._mask(interface.mask))
 
     def window(self, size: int) -> tuple[ir.Value, ir.Value]:
         """Each new position's newest `size` tokens, as int32 ids or embeddings, and which of them exist."""
