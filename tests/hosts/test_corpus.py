@@ -6,7 +6,7 @@ import pytest
 import ngm_onnx
 from ngm_onnx.measure import corpus_reference
 from tests.hosts import apps
-from tests.parity import IDS, NGM, assert_parity, expected, log_softmax
+from tests.parity import FP32, IDS, NGM, assert_parity, expected, log_softmax
 
 ROWS = [IDS[2:9], IDS[9:10], IDS[10:14]]
 
@@ -21,11 +21,13 @@ def with_corpus(zoo, tmp_path):
     return make
 
 
-def check(done, seen):
+def check(done, seen, tolerance=FP32):
     unmixed = [(np.array(context), expected("llama", list(context))[0]) for context, _ in seen]
     wanted = [(corpus_reference.mix(done.model, ids, logits)[-1], logits[-1]) for ids, logits in unmixed]
     assert_parity(
-        log_softmax(np.array([logits for _, logits in seen])), log_softmax(np.stack(wanted, axis=1))
+        log_softmax(np.array([logits for _, logits in seen])),
+        log_softmax(np.stack(wanted, axis=1)),
+        tolerance,
     )
 
 

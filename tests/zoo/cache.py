@@ -1,4 +1,4 @@
-"""Folders that are built once, whichever process asks first, and the two tools that live in such folders."""
+"""Folders that are built once, whichever process asks first, and the tools that live in such folders."""
 
 import shutil
 import site
@@ -44,10 +44,21 @@ def builder_python():
 
 def node_modules():
     """A `node_modules` folder that holds transformers.js."""
+    return _npm_install("transformers-js", "@huggingface/transformers@4")
 
+
+def browser_modules():
+    """A `node_modules` folder that holds a release of onnxruntime-web, and Playwright to drive a browser.
+
+    transformers.js pins a development build of onnxruntime-web, and so it lives apart.
+    """
+    return _npm_install("browser", "onnxruntime-web@1", "playwright-core@1")
+
+
+def _npm_install(name, *packages):
     def install(folder):
         (folder / "package.json").write_text("{}")
         npm = ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund"]
-        subprocess.run([*npm, "@huggingface/transformers@4"], cwd=folder, check=True)
+        subprocess.run([*npm, *packages], cwd=folder, check=True)
 
-    return built_once(CACHE / "transformers-js", install) / "node_modules"
+    return built_once(CACHE / name, install) / "node_modules"
