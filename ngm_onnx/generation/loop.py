@@ -14,7 +14,6 @@ from ngm_onnx.generation.drafting import Drafter
 from ngm_onnx.generation.guessing import Guesser
 from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.runtime.runner import Decoding, Runner
-from ngm_onnx.runtime.traits import rotary_switch
 from ngm_onnx.text.chat import Chat, Prompt
 from ngm_onnx.text.decoding import TextStream
 
@@ -60,7 +59,6 @@ class Generator:
             corpus.check_tokenizer(self.runner.files.folder)
         self._drafter = Drafter(Guesser(corpus))
         self._remember = remember
-        self._rotary_switch = self.runner.mixes_tokens and rotary_switch(self.runner.files.load().graph)
 
     def forget(self) -> None:
         """Drop the earlier outputs, and what was learnt from them."""
@@ -147,7 +145,9 @@ class Generator:
         steps = 0
         while not all(row.done for row in rows):
             steps += 1
-            if decoding.length == self._rotary_switch:  # the cached keys were turned by the short tables
+            if (
+                decoding.length == self.runner.rotary_switch
+            ):  # the cached keys were turned by the short tables
                 (row,) = rows
                 decoding = self.runner.start(row.result.prompt_tokens + row.limit)
                 step = self._prefill(decoding, [row.ids])

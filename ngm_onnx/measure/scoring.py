@@ -67,7 +67,7 @@ class Scorer:
 
     def logits(self, ids: np.ndarray, first: int = 0) -> Iterator[np.ndarray]:
         """[position, vocabulary] from position `first` on, a few positions at a time."""
-        rewinds = self.runner.layout.can_rewind
+        rewinds = self.runner.layout.can_rewind and self.runner.rotary_switch is None
         if len(ids) > self._capacity or not rewinds:
             self._decoding, self._capacity, self._held = self.runner.start(len(ids)), len(ids), ids[:0]
         shared = min(first, len(self._held))

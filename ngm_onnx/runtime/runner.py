@@ -44,6 +44,7 @@ class Runner:
             self.layout, self.feeds = Layout(interface, device), Feeds(interface)
             self.padding_side = traits.padding_side(interface, self.layout)
             self.mixes_tokens = traits.mixes_tokens(interface)
+            self.rotary_switch = traits.rotary_switch(loaded.graph)
             self.rounds_activations = device == "cpu" and traits.rounds_activations(interface)
             last_only = flow.static_dim(interface.logits, 1) == 1
             self.can_capture = capture.can_capture(interface, self.layout)

@@ -34,21 +34,22 @@ def place_by_length(ones_BS1: INT32, last_B: INT32) -> tuple[INT32, INT32, INT32
     """In a cache with no gaps, whose newest token is at `last`: where the step starts, each token's
     offset from there, and the last offset. Only a first prompt has padding, and it starts at 0."""
     offset_BS1 = op.CumSum(ones_BS1, 1, exclusive=1)
-    newest_B11 = op.ReduceMax(offset_BS1, [1])
+    newest_B11 = op.Gather(offset_BS1, [-1], axis=1)
     return op.Max(op.Reshape(last_B, [-1, 1, 1]) - newest_B11, ZERO), offset_BS1, newest_B11
 
 
 @script()
-def place_by_mask(mask_BT: FLOAT, new_BSX: FLOAT) -> tuple[INT32, FLOAT]:
+def place_by_mask(mask_BT: FLOAT, ones_BS1: INT32) -> tuple[INT32, FLOAT]:
     """In a cache that keeps its padding: each new token's ordinal, and the position of every ordinal."""
     count_BT = op.CumSum(mask_BT, 1)
     position_BT = op.CumSum(op.Max(mask_BT, 1.0), 1, exclusive=1)
     # Padding goes to entry -1, which is then spare.
     ordinal_BT = op.Cast(count_BT * mask_BT - 1.0, to=INT32.dtype)
-    newest_first_BT1 = op.Slice(op.Unsqueeze(count_BT, [2]), [-1], [-2147483647], [1], [-1])
-    newest_first_BS1 = op.Slice(newest_first_BT1, [0, 0, 0], op.Shape(new_BSX))
-    count_BS1 = op.Slice(newest_first_BS1, [-1], [-2147483647], [1], [-1])
-    return op.Cast(count_BS1 - 1.0, to=INT32.dtype), op.ScatterElements(position_BT, ordinal_BT, position_BT, axis=1)
+    from_the_end_BS1 = op.CumSum(ones_BS1, 1, exclusive=1) - op.ReduceSum(ones_BS1, [1])
+    count_BS1 = op.GatherElements(op.Unsqueeze(count_BT, [2]), from_the_end_BS1, axis=1)
+    return op.Cast(count_BS1 - 1.0, to=INT32.dtype), op.ScatterElements(
+        position_BT, ordinal_BT, position_BT, axis=1
+    )
 
 
 @script()
@@ -85,29 +86,3 @@ def take_rows(cache_BHTD: FLOAT, position_BSW: INT32, zeros_H1D: INT32) -> FLOAT
 @script()
 def split_heads(rows_BSE: FLOAT, shape_BSHD: INT64) -> FLOAT:
     return op.Transpose(op.Reshape(rows_BSE, shape_BSHD), perm=[0, 2, 1, 3])
-
-
-@script()
-def packed_rows(
-    new_BSP: FLOAT,
-    past_BNP: FLOAT,
-    start_B11: INT32,
-    offset_BS1: INT32,
-    newest_B11: INT32,
-    per_row: INT32,
-    before_1RP: FLOAT,
-    cell_of_column_X: INT32,
-) -> tuple[FLOAT, INT32, INT32]:
-    """R cells to a row, so that position t is cell t of the first head, whatever was rewound.
-
-    The step writes one row for each token, from the row that it starts in. So it writes that row's
-    earlier cells again, then its own, and then its last as filler. Returns the cells to choose from,
-    the choice, and the last row.
-    """
-    row_B11 = start_B11 / per_row
-    # An empty cache has no cells to read, and none is needed.
-    before = op.Cast(op.Slice(before_1RP, [0, 0, 0], op.Shape(past_BNP)), to=INT32.dtype)
-    begun_BRP = op.GatherElements(past_BNP, start_B11 + before, axis=1)
-    # A cell before the step has a negative offset, and so is counted from the end, among the begun ones.
-    offset_BSX = (row_B11 + offset_BS1) * per_row - start_B11 + cell_of_column_X
-    return op.Concat(new_BSP, begun_BRP, axis=1), op.Min(offset_BSX, newest_B11), row_B11 + newest_B11

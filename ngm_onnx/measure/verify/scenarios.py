@@ -7,8 +7,8 @@ import numpy as np
 
 from ngm_onnx.runtime.runner import Runner
 
-LENGTH = 32
-ROWS = (slice(0, LENGTH), slice(11, 24), slice(27, LENGTH))
+LENGTH = 31
+ROWS = (slice(0, LENGTH), slice(11, 24), slice(26, LENGTH))
 """The sequences that are run, as parts of one text."""
 
 Values = dict[str, np.ndarray]

@@ -13,8 +13,10 @@ from ngm_onnx.decoder import branches, flow
 from ngm_onnx.decoder.attention import GroupedAttention
 from ngm_onnx.decoder.cache import State
 from ngm_onnx.decoder.finder import Body, Decoder
+from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.passes.builder import Builder
-from ngm_onnx.passes.history import encodings, writers
+from ngm_onnx.passes.history import writers
+from ngm_onnx.passes.history.encodings import Embeddings, Ids, PackedIds
 from ngm_onnx.passes.history.layers import Slot, declare_layers
 from ngm_onnx.passes.history.places import ByLength, ByMask, float_mask, ones_along
 from ngm_onnx.subgraphs import history
@@ -26,24 +28,21 @@ class History:
     def __init__(self, decoder: Decoder, body: Body, slots: list[Slot]) -> None:
         self._build = build = Builder(decoder.model, body.graph)
         interface, has_past = decoder.interface, bool(slots) and _reads_its_past(body.graph, slots[0].like)
-        encoding = encodings.Embeddings if interface.takes_embeddings else encodings.Ids
-        self._encoding = encoding(build, decoder, body, slots)
         attention = GroupedAttention.of(slots[0].like.writer(body.graph)) if has_past else None
+        self._encoding = encoding = _encoding(interface, attention, slots)(build, decoder, body, slots)
         by_length = (
-            ByLength(build, self._encoding.ones(), attention) if attention and interface.closes_gaps else None
+            ByLength(build, encoding.ones(), attention) if attention and interface.closes_gaps else None
         )
         if attention is None:
-            self.presents = writers.by_concat(build, slots, self._encoding.rows(), has_past)
-        elif by_length and isinstance(self._encoding, encodings.Ids) and _should_pack(attention, slots[0]):
-            self.presents = writers.by_attention(
-                build, attention, slots, *self._encoding.packed_rows(by_length)
-            )
+            self.presents = writers.by_concat(build, slots, encoding.rows(), has_past)
+        elif by_length and isinstance(encoding, PackedIds):
+            self.presents = writers.by_attention(build, attention, slots, *encoding.packed_rows(by_length))
         else:
             self.presents = writers.by_attention(
-                build, attention, slots, self._encoding.rows(), attention.last_position
+                build, attention, slots, encoding.rows(), attention.last_position
             )
         self._stored = self.presents if has_past else []
-        self._places = by_length or ByMask(build, self._encoding.new, self._mask(interface.mask))
+        self._places = by_length or ByMask(build, self._encoding.ones(), self._mask(interface.mask))
 
     def window(self, size: int) -> tuple[ir.Value, ir.Value]:
         """Each new position's newest `size` tokens, as int32 ids or embeddings, and which of them exist."""
@@ -62,14 +61,19 @@ def _reads_its_past(body: ir.Graph, state: State) -> bool:
     return state.past in flow.upstream(branches.output_in(body, state.present))
 
 
-def _should_pack(attention: GroupedAttention, slot: Slot) -> bool:
+def _encoding(
+    interface: Interface, attention: GroupedAttention | None, slots: list[Slot]
+) -> type[Ids | Embeddings]:
     """The operator that writes the history also attends to it, which on a CPU costs what a real layer does.
 
     Packed, there are far fewer rows. But an app can then not drop the oldest positions, so the history is
     packed only where that would break the model anyway. On a GPU, whose caches are 16-bit, the extra
     operators would cost more than they save.
     """
-    return slot.dtype == ir.DataType.FLOAT and attention.rotates_by_length
+    if interface.takes_embeddings:
+        return Embeddings
+    cannot_drop = attention is not None and attention.rotates_by_length and interface.closes_gaps
+    return PackedIds if cannot_drop and slots[0].dtype == ir.DataType.FLOAT else Ids
 
 
 def add_history(decoder: Decoder) -> tuple[dict[ir.Graph, History], int]:

@@ -6,6 +6,7 @@ from the cache's `presents`, or from the step's own tokens if there are none.
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from itertools import cycle, islice
 
 import numpy as np
@@ -17,10 +18,11 @@ from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history.layers import Slot
 from ngm_onnx.passes.history.places import ByLength, ones_along
-from ngm_onnx.subgraphs import history
+from ngm_onnx.subgraphs import history, packing
 
 Positions = Callable[[np.ndarray], ir.Value]
 
+_FP32 = ir.DataType.FLOAT
 _UNSTATED_VOCABULARY = 2**20
 
 
@@ -30,21 +32,17 @@ class Ids:
     def __init__(self, build: Builder, decoder: Decoder, body: Body, slots: list[Slot]) -> None:
         self._build, self._slots, self._ids = build, slots, decoder.interface.tokens
         self._vocabulary = _vocabulary(decoder, body)
-        size = slots[0].size if slots else history.DIGITS
-        self._cell = next(n for n in range(history.DIGITS, size + 1) if size % n == 0)
-        self._per_row = size // self._cell
-        self._stride = self._per_row
-        """Cells from one position to the next."""
+        self._size = slots[0].size if slots else history.DIGITS
+        self._cell = next(n for n in range(history.DIGITS, self._size + 1) if self._size % n == 0)
         self._places = history.BASE ** np.arange(self._cell).clip(max=history.DIGITS)
-        table = build.call(history.digit_table, self._vocabulary, self._places)
-        self.new = build.op(
-            "Gather", build.op("Cast", table, to=slots[0].dtype if slots else ir.DataType.FLOAT), self._ids
-        )
+
+    @cached_property
+    def new(self) -> ir.Value:
+        table = self._build.call(history.digit_table, self._vocabulary, self._places)
+        return self._look_up(self._build.op("Cast", table, to=self._slots[0].dtype if self._slots else _FP32))
 
     def ones(self) -> ir.Value:
-        return self._build.op(
-            "Gather", self._build.op("Expand", np.int32(1), [self._vocabulary, 1]), self._ids
-        )
+        return self._look_up(self._build.op("Expand", np.int32(1), [self._vocabulary, 1]))
 
     def rows(self) -> list[ir.Value]:
         widths = [slot.heads * slot.size for slot in self._slots]
@@ -54,31 +52,38 @@ class Ids:
         }
         return [rows[width] for width in widths]
 
-    def packed_rows(self, places: ByLength) -> tuple[list[ir.Value], ir.Value]:
-        """In place of `rows`: one cell after the other, filling each row. Also the last row to write."""
-        build, key, self._stride = self._build, self._slots[0], 1
-        before = np.tile(np.arange(-self._per_row, 0.0)[:, None], (1, 1, self._cell))
-        columns = np.tile(np.arange(key.size, dtype=np.int32) // self._cell, key.heads)
-        layout = np.int32(self._per_row), before, columns
-        cells, choice, last = build.call(
-            history.packed_rows, self.new, self._cells(key.past), *places.step, *layout
-        )
-        chosen = build.call(history.take, cells, choice, [0, -1, self._cell])
-        return [build.op("Reshape", chosen, [0, -1, len(columns)])] * 2, build.op("Reshape", last, [-1])
-
     def read(self, presents: list[ir.Value], positions: Positions, size: int) -> ir.Value:
-        build, cell = self._build, positions(np.arange(size, dtype=np.int32).repeat(self._cell))
-        if presents and self._stride > 1:
-            cell = build.op("Mul", cell, np.int32(self._stride))
-        found = build.call(
-            history.take, self._cells(presents[0]) if presents else self.new, cell, [0, -1, self._cell]
-        )
+        build, cells = self._build, self.new
+        number = positions(np.arange(size, dtype=np.int32).repeat(self._cell))
+        if presents:
+            cells = build.op("Reshape", presents[0], [0, -1, self._cell])
+            number = build.op("Mul", number, np.int32(self._size // self._cell))
+        found = build.call(history.take, cells, number, [0, -1, self._cell])
         return build.call(
             history.from_digits, found, [0, -1, size, self._cell], self._places.astype(np.int32)
         )
 
-    def _cells(self, cache: ir.Value | None) -> ir.Value:
-        return self._build.op("Reshape", cache, [0, -1, self._cell])
+    def _look_up(self, table: ir.Value) -> ir.Value:
+        return self._build.op("Gather", table, self._ids)
+
+
+class PackedIds(Ids):
+    """Whole ids, one after the other."""
+
+    def packed_rows(self, places: ByLength) -> tuple[list[ir.Value], ir.Value]:
+        """In place of `rows`. Also gives the last row to write."""
+        build, key, (start, offset, newest) = self._build, self._slots[0], places.step
+        new = self._look_up(build.op("Range", 0.0, float(self._vocabulary), 1.0))
+        begun = build.call(packing.begun, key.past, start, [np.arange(-key.size, 0.0)])
+        columns = np.tile(np.arange(key.size, dtype=np.int32), key.heads)
+        layout = np.int32(key.size), columns, [0, -1, len(columns)]
+        rows, last = build.call(packing.rows, new, begun, start, offset, newest, *layout)
+        return [rows, rows], last
+
+    def read(self, presents: list[ir.Value], positions: Positions, size: int) -> ir.Value:
+        return self._build.call(
+            packing.read, presents[0], positions(np.arange(size, dtype=np.int32)), [0, -1, size]
+        )
 
 
 class Embeddings:
@@ -108,7 +113,7 @@ class Embeddings:
             for cache, shape in zip(caches, shapes, strict=True)
         ]
         rows = build.op("Slice", build.op("Concat", *parts, axis=2), [0], [self._width], [2])
-        return build.op("Reshape", build.op("Cast", rows, to=ir.DataType.FLOAT), [0, -1, size * self._width])
+        return build.op("Reshape", build.op("Cast", rows, to=_FP32), [0, -1, size * self._width])
 
 
 def _vocabulary(decoder: Decoder, body: Body) -> int:

@@ -27,9 +27,9 @@ class ByLength:
 class ByMask:
     """The cache keeps its padding, wherever the mask puts it."""
 
-    def __init__(self, build: Builder, new: ir.Value, mask: ir.Value) -> None:
+    def __init__(self, build: Builder, ones: ir.Value, mask: ir.Value) -> None:
         self._build = build
-        self.ordinal, self._of_ordinal = build.call(history.place_by_mask, mask, new)
+        self.ordinal, self._of_ordinal = build.call(history.place_by_mask, mask, ones)
 
     def positions(self, back: np.ndarray) -> ir.Value:
         ordinals = self._build.call(history.earlier, self.ordinal, back)
