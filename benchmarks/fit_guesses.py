@@ -1,7 +1,7 @@
 """Fit the starting weights of the drafter's guesses: python benchmarks/fit_guesses.py MODEL DATA DRAFT_CORPUS
 
 It is a logistic regression on the model's answers to the tuning half of the prompts, guessed with and
-without earlier outputs and the corpus. It prints the value for `WEIGHTS` in ngm_onnx/runtime/guessing.py.
+without earlier outputs and the corpus. It prints the value for `WEIGHTS` in ngm_onnx/generation/guessing.py.
 """
 
 import sys

@@ -11,10 +11,10 @@ from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.decoder.memory import PREFIX
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure.scoring import Scorer
-from ngm_onnx.measure.taps import tap_exposed
 from ngm_onnx.passes.ngm import NgmPass
 from ngm_onnx.passes.settings import NgmSettings
 from ngm_onnx.passes.splice import Splice, Surgery
+from ngm_onnx.passes.taps import tap_exposed
 from ngm_onnx.runtime.runner import Runner
 
 _SCALES = PREFIX + "scales"

@@ -32,17 +32,12 @@ def open_session(
     With `capture`, a GPU's session can record graphs, unless ONNX Runtime refuses that for this model.
     """
     require(device)
-    folder = resolve_weights(model)
+    options = _prepared(options or ort.SessionOptions(), folder := resolve_weights(model))
     content = ir.to_proto(model).SerializeToString()
 
     def start(capture: bool) -> ort.InferenceSession:
         # WebGPU's settings go into the options, and cannot be taken out again for a second try.
-        settings = options if options and device != "webgpu" else _like(options)
-        settings.log_severity_level = _FATAL_ONLY
-        if folder:
-            settings.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(folder)
-            )
+        settings = _prepared(ort.SessionOptions(), folder) if device == "webgpu" else options
         if device == "webgpu":
             settings.enable_mem_pattern = False
             settings.add_provider_for_devices(_webgpu_devices(), {"enableGraphCapture": str(int(capture))})
@@ -97,14 +92,13 @@ def to_host(value: ort.OrtValue, like: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _like(options: ort.SessionOptions | None) -> ort.SessionOptions:
-    fresh = ort.SessionOptions()
-    if options:
-        fresh.intra_op_num_threads, fresh.optimized_model_filepath = (
-            options.intra_op_num_threads,
-            options.optimized_model_filepath,
+def _prepared(options: ort.SessionOptions, weights_folder: Path | None) -> ort.SessionOptions:
+    options.log_severity_level = _FATAL_ONLY
+    if weights_folder:
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(weights_folder)
         )
-    return fresh
+    return options
 
 
 @cache

@@ -4,10 +4,20 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 
 import ngm_onnx
 from tests.driver import Driver
-from tests.parity import IDS, assert_parity, assert_parity_however_fed, expected, transformed
+from tests.parity import (
+    FP16,
+    FP32,
+    IDS,
+    assert_parity,
+    assert_parity_however_fed,
+    expected,
+    pytorch,
+    transformed,
+)
 
 both_exporters = pytest.mark.parametrize("form", ["optimum", "genai-fp32"])
 
@@ -86,3 +96,42 @@ def test_a_fixed_buffer_full_of_stale_values_under_a_mask_padded_to_its_length(z
         new, cache = graph.step([IDS[start:end]], [np.arange(size) < end], cache)
         logits += list(new[0])
     assert_parity(np.array(logits), expected("llama", IDS))
+
+
+def after_dropping(path, dropped, steps=4):
+    """Logits once an app has cut the oldest positions off the cache, and kept counting positions."""
+    graph, rows = Driver(path), np.array([IDS])
+    _, cache = graph.step(rows[:, :-steps], np.ones((1, len(IDS) - steps)), graph.empty_cache(1))
+    cache = {name: tensor[:, :, dropped:] for name, tensor in cache.items()}
+    feeds = graph.feeds(rows[:, -steps:], np.ones((1, len(IDS) - dropped)), cache)
+    if "position_ids" in feeds:
+        feeds["position_ids"] += dropped
+    return graph.session.run(["logits"], feeds)[0][0]
+
+
+def without_attending_to(dropped, steps=4, **settings):
+    """The same in PyTorch, with NGM and without: the last tokens do not see the first."""
+    sees = torch.ones(len(IDS), len(IDS)).tril().bool()
+    sees[-steps:, :dropped] = False
+    mask = torch.where(sees, 0.0, -1e9)[None, None]
+    model = pytorch("llama")
+    with model.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": mask}), with_kwargs=True
+    ):
+        return expected(model, IDS, **settings)[:, -steps:]
+
+
+@pytest.mark.parametrize(
+    ("form", "tolerance"), [("optimum", FP32), ("genai-dml", FP16), ("genai-positions", FP32)]
+)
+def test_an_app_may_drop_its_oldest_positions(zoo, tmp_path, form, tolerance):
+    assert_parity(
+        after_dropping(transformed(zoo.model("llama", form), tmp_path), 5), without_attending_to(5), tolerance
+    )
+
+
+def test_where_the_history_is_packed_dropping_breaks_the_base_too(zoo):
+    """Its attention takes positions from the cache's length, so the kept keys are then turned wrongly."""
+    base = zoo.model("llama", "genai-fp32")
+    np.testing.assert_allclose(after_dropping(base, 0), without_attending_to(0)[1], atol=FP32)
+    assert np.abs(after_dropping(base, 5) - without_attending_to(5)[1]).max() > 1000 * FP32

@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 
+from tests.hosts import apps
 from tests.worker import Worker
 from tests.zoo.cache import CACHE, built_once
 
@@ -32,7 +33,8 @@ def enter():
 
 
 @cache
-def worker():
+def worker(name="onnxruntime"):
+    """One process for each name: GenAI and ONNX Runtime cannot both register the provider."""
     if not FOLDER.exists() and not shutil.which("micromamba"):
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("WebGPU's software driver comes from conda-forge: put micromamba on PATH, and run again")
@@ -83,16 +85,18 @@ def steps(path, ids, sizes):
     return np.concatenate(logits), len(decoding._replays)
 
 
-def genai_chats(folder, scripts):
-    """Each script on a generator of its own, with the provider and options that the folder names."""
+@cache
+def _genai():
     import onnxruntime_ep_webgpu
     import onnxruntime_genai as og
 
-    from tests.hosts import apps
+    og.register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
+    return og
 
-    if not genai_chats.__dict__.setdefault("registered", False):
-        og.register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
-        genai_chats.registered = True
+
+def genai_chats(folder, scripts):
+    """Each script on a generator of its own, with the provider and options that the folder names."""
+    og = _genai()
     model, seen = og.Model(str(folder)), []
     assert model.device_type == "WebGPU"
     for script in scripts:

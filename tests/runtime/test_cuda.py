@@ -47,9 +47,9 @@ def test_the_memory_adds_no_copy_between_host_and_device(make, form):
 
 @needs_stand_ins
 def test_in_fp32_only_the_attention_operator_lacks_a_kernel(make):
-    """The base model's own are on the host too. The Slice is of a shape."""
+    """The base model's own are on the host too. The Reshape is a view of what one of them wrote."""
     base, model = placement(make("genai-fp32"))
-    assert (model.on_host - base.on_host).keys() <= {"GroupQueryAttention", "Slice"}
+    assert (model.on_host - base.on_host).keys() <= {"GroupQueryAttention", "Reshape"}
     assert "GroupQueryAttention" in base.on_host
     assert not model.captures
 
@@ -70,6 +70,13 @@ def test_a_fault_would_show(zoo, tmp_path, fault):
     path = ngm_onnx.transform(zoo.model("llama", "genai-fp16"), tmp_path / "ngm", passes=[fault()]).model
     base, model = placement(path)
     assert model.copies > base.copies and base.captures and not model.captures
+
+
+@pytest.mark.parametrize("form", ["genai-fp16", "genai-fp32", "genai-embeds", "optimum"])
+def test_no_gathernd_which_reads_freed_memory_when_captured_before_1_31(zoo, tmp_path, form):
+    graphs = []
+    ngm_onnx.Runner(ngm_onnx.transform(zoo.model("llama", form), tmp_path / "out").model, edit=graphs.append)
+    assert "GatherND" not in {node.op_type for node in graphs[0].graph if node.name.startswith("ngm_onnx/")}
 
 
 @needs_stand_ins

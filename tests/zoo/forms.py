@@ -27,6 +27,7 @@ FORMS = {
         for precision in ("fp32", "fp16", "int4")
     },
     "genai-dml": partial(genai.build, precision="fp16", provider="dml"),
+    "genai-positions": genai.build_with_position_ids,
     "genai-last-logits": partial(genai.build, prune_lm_head=True),
     "genai-embeds": partial(genai.build, exclude_embeds=True),
     "genai-unwindowed": partial(genai.build, windowed_kv_cache=False),

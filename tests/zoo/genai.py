@@ -29,6 +29,21 @@ def build_with_int8_cache(arch, folder):
     scales.unlink()
 
 
+def build_with_position_ids(arch, folder):
+    """fp32, with attention that takes its rotary positions from an input."""
+    import onnx_ir as ir
+
+    build(arch, folder)
+    model = ir.load(Path(folder, "model.onnx"))
+    model.graph.inputs.append(
+        positions := ir.val("position_ids", ir.DataType.INT64, model.graph.inputs[0].shape)
+    )
+    for node in model.graph:
+        if node.op_type == "GroupQueryAttention":
+            node.replace_input_with(9, positions)
+    ir.save(model, Path(folder, "model.onnx"))
+
+
 def call(function, *arguments, **options):
     """Call `function` in the builder's environment, where transformers is at version 5."""
     return _worker()(function, *arguments, **options)

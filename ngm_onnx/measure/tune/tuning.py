@@ -18,13 +18,13 @@ from ngm_onnx.folders import StrPath, check_file, new_file
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import perplexity_of
 from ngm_onnx.measure.statistics import Difference, over_tokens
-from ngm_onnx.measure.taps import tap_exposed
 from ngm_onnx.measure.tune import corpus_fit
 from ngm_onnx.measure.tune.search import SIZES, Search
 from ngm_onnx.measure.windows import Texts, halves, sample_windows, scored_tokens
 from ngm_onnx.passes.corpus import CorpusPass
 from ngm_onnx.passes.ngm import NgmPass
 from ngm_onnx.passes.settings import CorpusWeights, NgmSettings
+from ngm_onnx.passes.taps import tap_exposed
 from ngm_onnx.pipeline.recipe import Recipe
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.runner import Runner

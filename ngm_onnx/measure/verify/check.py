@@ -185,8 +185,8 @@ class _Check:
     def _blame_base(self, runtime: str, scenario: Scenario, error: NgmError) -> None:
         """The export is at fault, unless another runtime has done the same with it."""
         worked = any(row.scenario == scenario.name for row in self.report.comparisons)
-        culprit = f"{runtime} is" if worked else "the export is"
-        reason = f"{runtime}, {scenario.name}: {culprit} at fault, since even without the memory {error}"
+        culprit = runtime if worked else "the export" if runtime == "cpu" else f"the export or {runtime}"
+        reason = f"{runtime}, {scenario.name}: {culprit} is at fault, since even without the memory {error}"
         excused = worked and runtime not in self._required
         (self.report.skipped if excused else self.report.failures).append(reason)
 

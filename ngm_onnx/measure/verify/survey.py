@@ -10,8 +10,8 @@ from ngm_onnx.decoder import branches, flow, hooks
 from ngm_onnx.decoder.finder import Body, find_decoder
 from ngm_onnx.decoder.hooks import LOGITS, Place, hooks_in, remove_memory
 from ngm_onnx.decoder.memory import Memory, is_ours
-from ngm_onnx.measure.taps import tap
 from ngm_onnx.passes.builder import Builder
+from ngm_onnx.passes.taps import tap
 
 EMBEDDING, UNMIXED = "probe.embedding", "probe.unmixed"
 STREAM, TERM = "probe.stream.{}", "probe.term.{}"
