@@ -18,6 +18,7 @@ from .passes.corpus import CorpusPass as CorpusPass
 from .passes.ngm import NgmPass as NgmPass
 from .passes.settings import CorpusWeights as CorpusWeights
 from .passes.settings import NgmSettings as NgmSettings
+from .passes.settings import ScorerWeights as ScorerWeights
 from .passes.splice import Splice as Splice
 from .passes.splice import SplicePass as SplicePass
 from .pipeline.recipe import Recipe as Recipe

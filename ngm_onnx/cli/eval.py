@@ -8,6 +8,7 @@ from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, describe_lef
 
 if TYPE_CHECKING:
     from ngm_onnx.measure.eval.tasks import TaskScore
+    from ngm_onnx.measure.statistics import Difference
 
 
 def add(verbs: Verbs) -> None:
@@ -26,6 +27,7 @@ def add(verbs: Verbs) -> None:
     option = parser.add_argument_group("with --text").add_argument
     option("--max-tokens", type=int, metavar="N", help="sample a longer text; 0 takes all; default: 32000")
     option("--window", type=int, metavar="N", help="the longest context; default: 512")
+    option("--lines", action="store_true", default=None, help="also count the lines that are wholly right")
     option = parser.add_argument_group("with --tasks; by default, each task's own setting").add_argument
     option("--task-folder", metavar="DIR", help="YAML files of your own tasks and groups, to name in --tasks")
     option("--limit", type=int, metavar="N", help="the first N items of each task")
@@ -67,7 +69,19 @@ def _text(args: argparse.Namespace) -> Reply:
             ("top-1 changed", f"{found.top1_changed:.2%} of predictions"),
             ("verdict", str(found.verdict) + why * (found.verdict == "no effect")),
         ]
+    rows.append(("top-1 right", _share(found.top1, found.base_top1, found.top1_difference)))
+    if found.exact_lines is not None:
+        rows.append(
+            (
+                f"of {found.lines:,} lines",
+                _share(found.exact_lines, found.base_exact_lines, found.lines_difference),
+            )
+        )
     return Reply(asdict(found), table(rows))
+
+
+def _share(share: float, base: float | None, difference: "Difference | None") -> str:
+    return f"{share:.1%}" + (f", base {base:.1%}: {difference.as_points()}" if difference else "")
 
 
 def _tasks(args: argparse.Namespace) -> Reply:

@@ -21,9 +21,15 @@ def add(verbs: Verbs) -> None:
         help="verify several guessed tokens in a step; default: wherever that keeps the result",
     )
     parser.add_argument("--draft-corpus", metavar="INDEX", help="text like the output, to draft from as well")
+    parser.add_argument(
+        "--strength", type=float, metavar="X", help="of the model's corpus; 0 switches it off"
+    )
+    parser.add_argument("--sources", action="store_true", help="name the document behind each copied stretch")
 
 
 def run(args: argparse.Namespace) -> Reply:
     show = None if args.json else lambda text: print(as_text(text), end="", flush=True)
     result = ngm_onnx.generate(**given(args), on_text=show)
-    return Reply(asdict(result), "")
+    sources = [f"{stretch.document!r}: {stretch.text!r}" for stretch in result.sources or ()]
+    listing = ["", "", "Sources:", *(sources or ["none"])] if args.sources else []
+    return Reply(asdict(result), "\n".join(listing))

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Verbs: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
+DEVICES = ("cpu", "cuda", "webgpu")
 READABLE = "text, JSON, CSV, Parquet, HTML, PDF, Word, a notebook or a folder"
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -43,7 +44,7 @@ def verb(
 def add_model(parser: argparse.ArgumentParser) -> None:
     """The model to run, and where."""
     parser.add_argument("model", metavar="MODEL", help="an .onnx file or its folder")
-    parser.add_argument("--device", choices=("cpu", "cuda", "webgpu"), default="cpu", help="default: cpu")
+    parser.add_argument("--device", choices=DEVICES, default="cpu", help="default: cpu")
 
 
 def add_output_folder(parser: argparse.ArgumentParser, default: str) -> None:
@@ -67,14 +68,13 @@ def add_fields(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_texts(parser: argparse.ArgumentParser, group: Any = None, *, required: bool = False) -> None:
+def add_texts(parser: argparse.ArgumentParser, group: Any = None) -> None:
     """--text, in `group` if one is given, and --field."""
     (group or parser).add_argument(
         "--text",
         dest="texts",
         nargs="+",
         action="extend",
-        required=required,
         metavar="FILE",
         help=READABLE,
     )
@@ -125,7 +125,10 @@ def describe_memory(memory: "Memory") -> list[tuple[str, str]]:
     if memory.ngm:
         rows.append(("NGM", describe_ngm(memory.ngm)))
     if corpus := memory.corpus:
-        rows.append(("corpus", f"{corpus['tokens']:,} tokens; anyone with this model can recover the text"))
+        traits = [f"{corpus['tokens']:,} tokens in {corpus['documents']:,} documents"]
+        traits += [name for name in ("neighbours", "adjustable") if corpus.get(name)]
+        rows.append(("corpus", f"{', '.join(traits)}, strength {corpus.get('strength', 1):g}"))
+        rows.append(("", "anyone with this model can recover the text"))
     if memory.passes:
         rows.append(("own passes", ", ".join(memory.passes)))
     if memory.history_layers:

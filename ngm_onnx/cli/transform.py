@@ -4,8 +4,10 @@ from dataclasses import asdict
 
 import ngm_onnx
 from ngm_onnx.cli.shared import (
+    DEVICES,
     Reply,
     Verbs,
+    add_fields,
     add_output_folder,
     command,
     describe_memory,
@@ -30,15 +32,33 @@ def add(verbs: Verbs) -> None:
     parser.add_argument(
         "--recipe", metavar="TOML", help="settings from a file; the options above override it"
     )
-    parser.add_argument("--corpus", metavar="INDEX", help="also put this index inside the model")
-    parser.add_argument("--no-ngm", dest="ngm", action="store_false", help="add only the corpus memory")
+    option = parser.add_argument_group("a memory of your own texts").add_argument
+    option(
+        "--corpus", action="append", metavar="PATH", help="an index, a text file or a folder; may be repeated"
+    )
+    add_fields(parser)
+    option("--no-ngm", dest="ngm", action="store_false", help="add only the corpus memory")
+    option(
+        "--neighbours",
+        action="store_true",
+        default=None,
+        help="gains more, for one slow pass over the corpus",
+    )
+    option("--strength", type=float, metavar="X", help="scales what the corpus adds; default: 1")
+    option(
+        "--adjustable", action="store_true", default=None, help="let an app set the strength for each request"
+    )
+    option("--corpus-size", metavar="200MB", help="keep only as much of the corpus as fits")
+    option("--device", choices=DEVICES, help="for that pass; default: cpu")
 
 
 def run(args: argparse.Namespace) -> Reply:
     done = ngm_onnx.transform(**given(args))
     rows = [*describe_memory(done.memory), ("nodes", f"{done.nodes_added} added")]
     if done.corpus_switched_off:
-        rows.append(("corpus", "left out, text and all: the recipe switches it off"))
+        rows.append(("corpus", "left out, text and all: it is switched off"))
+    if done.tables:
+        rows.append(("tables", f"{done.tables.name}, {done.tables.stat().st_size / 1e6:,.1f} MB"))
     rows.append(("copied", ", ".join(done.copied) or "nothing"))
     if done.left_out:
         rows.append(("not copied", textwrap.shorten(", ".join(done.left_out), 90)))

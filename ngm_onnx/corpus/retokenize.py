@@ -1,7 +1,7 @@
 """An index as a given model's tokenizer would have made it."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -27,15 +27,22 @@ def in_ids_of(model: StrPath, index: Index) -> Iterator[Index]:
     if _rules(model) == _rules(index.path):
         yield index
         return
-    stored = split_documents(index.tokens(), index.vocab_size)
+    stored = [ids for _, ids in documents_of(index)]
     decode = partial(index.tokenizer.decode, skip_special_tokens=False)
     texts = (Document(f"document {number}", decode(ids.tolist())) for number, ids in enumerate(stored))
     again = list(tokenize_documents(texts, load_tokenizer(model)))
     if all(map(np.array_equal, stored, again)):
         yield index
         return
-    with temporary_index(again, model) as rebuilt:
+    names = (entry.name for entry in index.documents())
+    with temporary_index(zip(names, again, strict=True), model) as rebuilt:
         yield rebuilt
+
+
+def documents_of(index: Index) -> list[tuple[str, np.ndarray]]:
+    """Each one's name and ids."""
+    names = (entry.name for entry in index.documents())
+    return list(zip(names, split_documents(index.tokens(), index.vocab_size), strict=True))
 
 
 def split_documents(tokens: np.ndarray, separator: int) -> list[np.ndarray]:
@@ -44,11 +51,11 @@ def split_documents(tokens: np.ndarray, separator: int) -> list[np.ndarray]:
 
 
 @contextmanager
-def temporary_index(documents: list[np.ndarray], tokenizer: StrPath) -> Iterator[Index]:
+def temporary_index(documents: Iterable[tuple[str, np.ndarray]], tokenizer: StrPath) -> Iterator[Index]:
     from ngm_onnx.corpus.build import build_index_from_ids  # it needs the 'index' extra
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        yield build_index_from_ids((("", ids) for ids in documents), tokenizer, Path(scratch, "index"))
+        yield build_index_from_ids(documents, tokenizer, Path(scratch, "index"))
 
 
 def _rules(source: StrPath) -> list[object]:

@@ -9,7 +9,7 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from ngm_onnx.decoder import branches, flow
-from ngm_onnx.decoder.memory import METADATA_KEY, PREFIX, is_ours
+from ngm_onnx.decoder.memory import METADATA_KEY, PREFIX, STRENGTH, is_ours
 from ngm_onnx.errors import NgmError
 
 Place = int | None
@@ -59,9 +59,9 @@ def remove_memory(model: ir.Model) -> None:
                 "another tool has rewritten the memory, so its base cannot be recovered"
             ) from error
     for value in (value for value in read if not value.uses()):
-        if value.is_graph_input() and str(value.name).startswith("past"):
+        if value.is_graph_input() and str(value.name).startswith(("past", STRENGTH)):
             model.graph.inputs.remove(value)
-        elif value.is_initializer():
+        if value.is_initializer():
             del model.graph.initializers[str(value.name)]
     model.metadata_props.pop(METADATA_KEY, None)
 

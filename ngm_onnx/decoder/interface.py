@@ -63,9 +63,13 @@ class Interface:
         return any(state.past for state in self.states)
 
     @property
+    def gives_one_position(self) -> bool:
+        return flow.static_dim(self.logits, 1) == 1
+
+    @property
     def gives_last_logits(self) -> bool:
         """Whether logits come for the last position alone, or for as many as an input says."""
-        return flow.static_dim(self.logits, 1) == 1 or any("logits_to_keep" in name for name in self.inputs)
+        return self.gives_one_position or any("logits_to_keep" in name for name in self.inputs)
 
     def may_hide_state(self, name: str) -> bool:
         """Whether an unknown input could be a mask or a cache. Flags, lengths and added features can't."""

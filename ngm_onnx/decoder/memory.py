@@ -13,6 +13,8 @@ METADATA_KEY = "ngm_onnx"
 
 PREFIX = "ngm_onnx/"
 """Starts the name of each node and inner value that we add."""
+STRENGTH = "ngm_onnx.strength"
+"""The initializer that scales the corpus memory. It may be an input as well."""
 
 
 @dataclass

@@ -3,16 +3,21 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ngm_onnx.corpus.index import Index
+from ngm_onnx.decoder.memory import STRENGTH
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.generation.drafting import Drafter
 from ngm_onnx.generation.guessing import Guesser
 from ngm_onnx.generation.sampling import Sampling
+from ngm_onnx.generation.sources import Sources, Stretch
+from ngm_onnx.passes.settings import checked_strength
 from ngm_onnx.runtime.runner import Decoding, Runner
 from ngm_onnx.text.chat import Chat, Prompt
 from ngm_onnx.text.decoding import TextStream
@@ -33,6 +38,8 @@ class Generation:
     decode_seconds: float = 0.0
     steps: int = 0
     """Runs of the model after the prefill. With drafting there are fewer than tokens."""
+    sources: list[Stretch] | None = None
+    """If asked for: the stretches that the model's corpus holds too."""
 
 
 class Generator:
@@ -51,7 +58,7 @@ class Generator:
         remember: bool = False,
     ) -> None:
         corpus = None if draft_corpus is None else Index(draft_corpus)
-        self.runner = model if isinstance(model, Runner) else Runner(model, device)
+        self.runner = model if isinstance(model, Runner) else Runner(model, device, _open_strength)
         if self.runner.takes_embeddings:
             raise NgmError("this decoder takes inputs_embeds; run it in the app that makes them")
         self.chat = Chat(self.runner.files.folder)
@@ -81,11 +88,14 @@ class Generator:
         stop_ids: Collection[int] | None = None,
         stop_texts: Sequence[str] = (),
         draft: bool | None = None,
+        strength: float | None = None,
+        sources: bool = False,
         on_text: Callable[[str], object] | None = None,
     ) -> list[Generation]:
         """Continue each prompt as it would continue alone; when sampling, each row has its own draws.
 
         `stop_ids` replace the model's stop tokens. `on_text` gets the first prompt's text as it is made.
+        `strength` stands in for that of the model's corpus. `sources` looks up what was copied from it.
         A single prompt is drafted wherever that keeps the result. `draft=True` also drafts for an int4
         model that rounds its activations, whose choices between close tokens can then differ.
         """
@@ -94,6 +104,7 @@ class Generator:
             raise NgmError("prompts and stop_texts are lists of texts, not one text")
         if max_new_tokens < 1 or (seed or 0) < 0:
             raise NgmError("max-new-tokens must be 1 or more, and the seed 0 or more")
+        self._inputs, finder = self._strength_input(strength), self._sources if sources else None
         stops = self.chat.stop_ids if stop_ids is None else stop_ids
         rows: list[_Row] = []
         for prompt, rng in zip(prompts, np.random.default_rng(seed).spawn(len(prompts)), strict=True):
@@ -107,7 +118,34 @@ class Generator:
             rows.append(_Row(ids, min(max_new_tokens, room), sampling, rng, stops, stream, result))
         for group in self._groups(rows):
             self._run(group, not self.runner.rounds_activations if draft is None else draft)
+        for row in rows:
+            if finder:
+                new = row.result.token_ids[: -1 if row.result.stop_reason == "stop" else None]
+                row.result.sources = finder.of(row.ids[: row.result.prompt_tokens], new)
         return [row.result for row in rows]
+
+    @cached_property
+    def _sources(self) -> Sources:
+        return Sources(self.runner.files)
+
+    def _strength_input(self, strength: float | None) -> dict[str, np.ndarray]:
+        """Where there is such an input it is always given, since a captured step reads only bound ones."""
+        if self.runner.strength is not None:
+            return {
+                STRENGTH: np.array(
+                    self.runner.strength if strength is None else checked_strength(strength), np.float32
+                )
+            }
+        if strength is not None:
+            raise NgmError(
+                "--strength needs a model with a corpus, transformed by this release or a later one"
+            )
+        return {}
+
+    def _start(self, capacity: int, batch: int = 1) -> Decoding:
+        decoding = self.runner.start(capacity, batch)
+        decoding.inputs = self._inputs
+        return decoding
 
     def _checked(self, ids: list[int]) -> list[int]:
         limit, vocabulary = self.runner.context_length, self.runner.vocab_size
@@ -130,7 +168,7 @@ class Generator:
 
     def _run(self, rows: list["_Row"], draft: bool) -> None:
         started, width = time.perf_counter(), max(len(row.ids) for row in rows)
-        decoding = self.runner.start(width + max(row.limit for row in rows), len(rows))
+        decoding = self._start(width + max(row.limit for row in rows), len(rows))
         for row, logits in zip(rows, self._prefill(decoding, [row.ids for row in rows]), strict=True):
             row.take(logits[-1])
         prefilled = time.perf_counter()
@@ -149,7 +187,7 @@ class Generator:
                 decoding.length == self.runner.rotary_switch
             ):  # the cached keys were turned by the short tables
                 (row,) = rows
-                decoding = self.runner.start(row.result.prompt_tokens + row.limit)
+                decoding = self._start(row.result.prompt_tokens + row.limit)
                 step = self._prefill(decoding, [row.ids])
             else:
                 step = decoding.step(np.array([row.ids[-1:] for row in rows]))
@@ -217,6 +255,12 @@ class _Row:
         elif self.stream.add(token):
             self.done, self.result.stop_reason = True, "text"
         return token
+
+
+def _open_strength(model: ir.Model) -> None:
+    """Make the corpus's strength an input, in memory, as `transform --adjustable` does in the file."""
+    if (strength := model.graph.initializers.get(STRENGTH)) is not None and not strength.is_graph_input():
+        model.graph.inputs.append(strength)
 
 
 def generate(

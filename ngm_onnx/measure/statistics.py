@@ -31,6 +31,10 @@ class Difference:
         digits = 2 if high - low >= 0.1 else 4
         return f"{mean:+.{digits}f}% [{low:+.{digits}f}, {high:+.{digits}f}]"
 
+    def as_points(self) -> str:
+        """A difference of two shares."""
+        return f"{100 * self.mean:+.1f} points [{100 * self.low:+.1f}, {100 * self.high:+.1f}]"
+
 
 def over_tokens(differences: np.ndarray) -> Difference:
     """Of two or more tokens in the order of the text. Neighbours go together, so blocks are resampled."""

@@ -39,25 +39,31 @@ def scored_tokens(windows: Iterable[np.ndarray]) -> int:
 
 def sample_windows(
     model: StrPath,
-    texts: Texts,
+    texts: Texts | None,
     fields: Sequence[str] | None,
     *,
     window: int,
     max_tokens: int,
     seed: int = 0,
     corpora: Sequence[Overlap] = (),
+    tokenized: Iterable[np.ndarray] = (),
 ) -> Sample:
-    """Random windows that score at most `max_tokens` tokens (0: all). No window spans two documents."""
+    """Random windows that score at most `max_tokens` tokens (0: all). No window spans two documents.
+
+    What `corpora` hold is left out. With no `texts`, the documents are the `tokenized` ones.
+    """
     if window < 2 or max_tokens < 0 or max_tokens == 1 or seed < 0:
         raise NgmError("the window must be 2 or more, max-tokens 0 or at least 2, and the seed 0 or more")
     files = ModelFiles.find(model)
-    chat, documents = Chat(files.folder), read_documents(texts, fields, tokenizer=files.folder)
+    chat = Chat(files.folder)
+    if texts is not None:
+        tokenized = tokenize_documents(read_documents(texts, fields, tokenizer=files.folder), chat.tokenizer)
     stride = min(window - 1, (context_length(files) or window) - 1, max_tokens or window)
-    lead, rng = _start_token(chat), np.random.default_rng(seed)
+    lead, rng = np.array(chat.start_ids, np.int64), np.random.default_rng(seed)
     kept: list[tuple[float, int, np.ndarray]] = []  # a heap by lot, with each window's place in the text
     held = total = left_out = 0
     with progress("reading", unit="tokens") as bar:
-        for document in tokenize_documents(documents, chat.tokenizer):
+        for document in tokenized:
             parts = [document]
             for corpus in corpora:
                 parts = [new for part in parts for new in corpus.new_parts(part)]
@@ -99,9 +105,3 @@ def halves(windows: Sequence[np.ndarray], seed: int) -> tuple[list[np.ndarray], 
     order = np.random.default_rng(seed).permutation(len(pieces))
     cut = np.searchsorted(np.cumsum([len(pieces[i]) - 1 for i in order]), tokens // 2, side="right")
     return [pieces[i] for i in order[:cut]], [pieces[i] for i in sorted(order[cut:])]
-
-
-def _start_token(chat: Chat) -> np.ndarray:
-    """The token that the tokenizer puts before a text, if any: such a model needs it in every window."""
-    plain, marked = chat.tokenize("a", add_special_tokens=False), chat.tokenize("a", add_special_tokens=True)
-    return np.array(marked[:1] if marked[:1] != plain[:1] else [], np.int64)

@@ -6,18 +6,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ngm_onnx.decoder import branches, flow, hooks
+from ngm_onnx.decoder.head import find_head, head_input
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.passes.builder import MIN_OPSET, Builder
 from ngm_onnx.passes.positions import cut_sources, sources_of
 
 POSITIONS = "ngm_onnx_positions"
 """The new input: [batch, kept] numbers of tokens, counted through all rows of the step."""
-
-_HEADS = frozenset(
-    {"DynamicQuantizeMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"}
-)
-_AFTER_THE_HEAD = flow.COPIES | {"Add", "Div", "Mul", "Tanh"}
-_KEEP_THE_LAST = frozenset({"Gather", "Slice", "Unsqueeze"})
 
 
 class _Ending(NamedTuple):
@@ -46,8 +41,7 @@ def _cut(build: Builder, interface: Interface, ending: _Ending, positions: ir.Va
     def cut(value: ir.Value) -> ir.Value:
         return build.op("Gather", build.op("Flatten", value, axis=2), positions)
 
-    last_only = flow.static_dim(interface.logits, 1) == 1
-    hidden = flow.origin(flow.operand(ending.head, 0), _KEEP_THE_LAST if last_only else ())
+    hidden = head_input(ending.head, interface.gives_one_position)
     ending.head.replace_input_with(0, cut(hidden))
     cut_sources(build, ending.logits, ending.base_logits, cut)
     for value in flow.downstream(build.graph, [positions]) - {positions}:
@@ -56,11 +50,7 @@ def _cut(build: Builder, interface: Interface, ending: _Ending, positions: ir.Va
 
 def _ending(body: ir.Graph, logits: ir.Value) -> _Ending | None:
     base = hooks.base_logits(body, logits)
-    node = base.producer()
-    while node is not None and node.op_type in _AFTER_THE_HEAD:
-        producers = (value.producer() for value in flow.data_inputs(node))
-        node = next((p for p in producers if p is not None and p.op_type != "Constant"), None)
-    if node is None or node.op_type not in _HEADS:
+    if (node := find_head(base)) is None:
         return None
     # Dynamic int8 multiplies the product by one scale for the whole step.
     after_the_head = flow.behind(

@@ -28,7 +28,8 @@ def sources_of(after: ir.Value, before: ir.Value) -> set[ir.Value]:
 def cut_sources(build: Builder, after: ir.Value, before: ir.Value, cut: Cut) -> None:
     """Make `after` from cut values. A node that also serves the rest of the model is copied."""
     graph, sources = build.graph, sources_of(after, before)
-    shared = flow.behind([before, *(output for output in graph.outputs if output is not after)])
+    of_logits = flow.downstream(graph, [before])
+    shared = flow.behind([before, *(output for output in graph.outputs if output not in of_logits)])
     replaced: dict[ir.Value | None, ir.Value] = {}
     for node in [node for node in graph if not sources.isdisjoint(node.outputs)]:
         if _is_given(value := node.outputs[0]):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ClassVar
 
 from ngm_onnx.errors import NgmError
 
@@ -40,7 +40,9 @@ class NgmSettings:
 
 @dataclass(frozen=True)
 class CorpusWeights:
-    """log(λ / (1 - λ)) is the sum of these weights, each times its feature. With no match, λ is 0."""
+    """The ∞-gram paper's mixture. log(λ / (1 - λ)) is the sum of these weights, each times its feature."""
+
+    uses_neighbours: ClassVar[bool] = False
 
     bias: float = -7.1
     length: float = 2.6
@@ -65,6 +67,36 @@ class CorpusWeights:
         """Whether λ is next to nothing even where every feature speaks for the corpus."""
         bias, *others = astuple(self)
         return bias + _LARGEST_FEATURE * sum(max(weight, 0) for weight in others) < _NO_SHARE
+
+
+@dataclass(frozen=True)
+class ScorerWeights:
+    """A network of one hidden layer. Each list has an entry for each hidden unit."""
+
+    is_off: ClassVar[bool] = False
+
+    hidden: dict[str, list[float]]
+    """By the name of the feature."""
+    bias: list[float]
+    output: list[float]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.hidden, dict):
+            raise NgmError("hidden must be a table of features")
+        for name, row in {"output": self.output, "bias": self.bias, **self.hidden}.items():
+            if not (isinstance(row, list) and len(row) == len(self.output) > 0):
+                raise NgmError(f"{name} must be a list with a number for each hidden unit")
+            row[:] = (_number(name, weight) for weight in row)
+
+    @property
+    def uses_neighbours(self) -> bool:
+        return "cosine" in self.hidden
+
+
+def checked_strength(strength: float) -> float:
+    if (strength := _number("strength", strength)) < 0:
+        raise NgmError(f"the strength must be 0 or more, not {strength}")
+    return strength
 
 
 def _integer_set(name: str, values: Any) -> tuple[int, ...]:

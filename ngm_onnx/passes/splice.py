@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ngm_onnx.decoder import branches, flow, hooks
 from ngm_onnx.decoder.finder import Body, Decoder, find_decoder
+from ngm_onnx.decoder.head import final_state
 from ngm_onnx.decoder.memory import PREFIX, Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes import positions, trial
@@ -57,6 +58,13 @@ class Splice(Builder):
         else:
             rows = self.op("Reshape", tokens, [0, 0, size, self.hidden_size])
         return self._example(rows, _FP32, size, self.hidden_size), seen
+
+    def final_state(self) -> ir.Value:
+        """[batch, position, width]: what the head turns into logits."""
+        state = final_state(
+            hooks.base_logits(self.graph, self._logits), self.decoder.interface.gives_one_position
+        )
+        return self._example(self._give(self.op("Cast", state, to=_FP32), _FP32), _FP32, None)
 
     def add_to_stream(self, layer: int, term: Callable[[ir.Value], ir.Value]) -> None:
         """After a layer, add `term(h)` to the stream. Both are [batch * position, 1, width]."""
@@ -114,7 +122,11 @@ class Splice(Builder):
 
     def _window(self, size: int) -> tuple[ir.Value, ir.Value]:
         if size not in self._windows:
-            tokens, seen = self._surgery.histories[self.graph].window(size)
+            wider = [window for other, window in self._windows.items() if other > size]
+            if wider and not self.decoder.interface.takes_embeddings:
+                tokens, seen = (self.op("Gather", value, [*range(size)], axis=2) for value in wider[0])
+            else:
+                tokens, seen = self._surgery.histories[self.graph].window(size)
             dtype = _FP32 if self.decoder.interface.takes_embeddings else _INT32
             self._windows[size] = (
                 self._give(tokens, dtype),

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -12,17 +13,36 @@ from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import new_folder
 from ngm_onnx.pipeline.copying import bytes_on_disk, copy
+from ngm_onnx.pipeline.data_files import plan_data_files, tell_transformers_js, write_data_files
 from ngm_onnx.progress import progress
 
 _ROOM_FOR_NODES = 2**24
 
 
+class Written(NamedTuple):
+    copied: list[str]
+    left_out: list[str]
+    """The files beside the source that were not copied."""
+    tables: Path | None
+
+
 def write_folder(
-    model: ir.Model, source: ModelFiles, output: Path, *, history_layers: int, force: bool, inputs: list[Path]
-) -> tuple[list[str], list[str]]:
-    """Returns the names of the files copied, and of those beside them that were left out."""
-    configs = with_more_layers(source, history_layers) if history_layers else {}
-    copies = {*source.data_files(model), *side_files(source)}
+    model: ir.Model,
+    source: ModelFiles,
+    output: Path,
+    more_layers: int,
+    documents: dict[str, Any],
+    *,
+    force: bool,
+    inputs: list[Path],
+) -> Written:
+    """`documents` are further JSON files to write, by name."""
+    configs = with_more_layers(source, more_layers) if more_layers else {}
+    weights = source.data_files(model)
+    copies, planned = {*weights, *side_files(source)}, plan_data_files(model, source.graph, weights)
+    if planned and source.folder / "config.json" in copies:
+        config = configs.setdefault("config.json", source.config("config.json"))
+        tell_transformers_js(config, source.graph, [*(path.name for path in weights), *planned])
     if any(value.name == "inputs_embeds" for value in model.graph.inputs):
         copies |= companion_graphs(source)
     neighbours = {*source.folder.glob("[!.]*"), *source.graph.parent.glob("[!.]*")} - copies - {source.graph}
@@ -36,8 +56,8 @@ def write_folder(
         for value in model.graph.initializers.values()
         if (tensor := value.const_value) is not None and not isinstance(tensor, ir.ExternalTensor)
     )
-    if inline > MAX_GRAPH_BYTES - _ROOM_FOR_NODES:
-        raise NgmError("the graph would pass ONNX's 2 GB limit; use external weights or a smaller corpus")
+    if not planned and inline > MAX_GRAPH_BYTES - _ROOM_FOR_NODES:
+        raise NgmError("the graph would pass ONNX's 2 GB limit; save the model with external weights")
     size = inline + sum(map(bytes_on_disk, copies))
     with new_folder(
         output, "model", force=force, sources=[source.graph, *copies, *inputs], size=size
@@ -45,10 +65,12 @@ def write_folder(
         with progress("copying", total=size - inline, unit="B") as bar:
             for path in copies:
                 copy(path, staged / path.relative_to(source.folder), bar.update)
-        for name, config in configs.items():
+        for name, config in (configs | documents).items():
             (staged / name).write_text(json.dumps(config, indent=2) + "\n")
         graph = staged / source.graph.relative_to(source.folder)
         graph.parent.mkdir(exist_ok=True)
+        write_data_files(planned, graph.parent)
         with well_formed():
             ir.save(model, graph, format="protobuf")
-    return copied, left_out
+    tables = output / graph.relative_to(staged).with_name([*planned][-1]) if planned else None
+    return Written(copied, left_out, tables)

@@ -7,12 +7,16 @@ from typing import Any
 
 import tomli_w
 
+from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError, check_format
 from ngm_onnx.folders import StrPath
-from ngm_onnx.passes.settings import CorpusWeights, NgmSettings
+from ngm_onnx.passes.settings import CorpusWeights, NgmSettings, ScorerWeights
 
-FORMAT = 1
+FORMAT = 2
+"""It added [scorer]. A recipe without one is still written as format 1."""
 MAX_RECIPE_BYTES = 2**16
+
+_WEIGHTS = {"corpus": CorpusWeights, "scorer": ScorerWeights}
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,14 @@ class Recipe:
     """`ngm` is None to leave NGM out. `corpus` takes an index, unless it is switched off."""
 
     ngm: NgmSettings | None = field(default_factory=NgmSettings)
-    corpus: CorpusWeights | None = None
+    corpus: ScorerWeights | CorpusWeights | None = None
+
+    @classmethod
+    def of(cls, memory: Memory) -> "Recipe":
+        """The one that made a transformed model."""
+        corpus = memory.corpus or {}
+        tables = {"ngm": memory.ngm or False, "corpus": corpus.get("weights"), "scorer": corpus.get("scorer")}
+        return cls._from_toml({name: table for name, table in tables.items() if table is not None})
 
     @classmethod
     def read(cls, path: StrPath) -> "Recipe":
@@ -38,20 +49,29 @@ class Recipe:
         if not content:
             raise NgmError("it is empty")
         check_format("it", content.pop("format", 1), FORMAT)
-        _check_keys(content, cls, "the top level")
-        ngm, corpus = content.get("ngm", {}), content.get("corpus")
-        return cls(
-            None if ngm is False else NgmSettings(**_check_keys(ngm, NgmSettings, "[ngm]")),
-            None if corpus is None else CorpusWeights(**_check_keys(corpus, CorpusWeights, "[corpus]")),
-        )
+        _check_keys(content, ["ngm", "corpus", "scorer"], "the top level")
+        if "corpus" in content and "scorer" in content:
+            raise NgmError("[corpus] and [scorer] are two ways to weigh a corpus; keep one")
+        ngm = None if content.get("ngm") is False else _table(NgmSettings, "ngm", content)
+        weights = (_table(kind, name, content) for name, kind in _WEIGHTS.items() if name in content)
+        return cls(ngm, next(weights, None))
 
     def to_toml(self) -> str:
         content = asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
-        return tomli_w.dumps({"format": FORMAT, "ngm": False} | content)
+        if has_scorer := isinstance(self.corpus, ScorerWeights):
+            content["scorer"] = content.pop("corpus")
+        return tomli_w.dumps({"format": FORMAT if has_scorer else 1, "ngm": False} | content)
 
 
-def _check_keys(table: Any, settings: type, place: str) -> dict[str, Any]:
-    known = [entry.name for entry in fields(settings)]
+def _table(kind: type, name: str, content: dict[str, Any]) -> Any:
+    table = _check_keys(content.get(name, {}), [entry.name for entry in fields(kind)], f"[{name}]")
+    try:
+        return kind(**table)
+    except TypeError as error:
+        raise NgmError(f"[{name}] lacks a key: {error}") from error
+
+
+def _check_keys(table: Any, known: list[str], place: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise NgmError(f"{place} must be a table")
     for key in table:

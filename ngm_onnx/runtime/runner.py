@@ -12,6 +12,7 @@ from ngm_onnx.decoder.config import context_length
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.decoder.interface import Interface
+from ngm_onnx.decoder.memory import STRENGTH
 from ngm_onnx.errors import NgmError, first_line
 from ngm_onnx.folders import StrPath
 from ngm_onnx.passes import head
@@ -36,6 +37,9 @@ class Runner:
         loaded = self.files.load()
         if edit:
             edit(loaded)
+        adjustable = [value.const_value for value in loaded.graph.inputs if value.name == STRENGTH]
+        self.strength = float(adjustable[0].numpy()) if adjustable and adjustable[0] else None
+        """The corpus's own, if it is an input."""
         with well_formed():
             interface = Interface.of(loaded.graph)
             self.vocab_size = flow.static_dim(interface.logits, -1)
@@ -46,7 +50,7 @@ class Runner:
             self.mixes_tokens = traits.mixes_tokens(interface)
             self.rotary_switch = traits.rotary_switch(loaded.graph)
             self.rounds_activations = device == "cpu" and traits.rounds_activations(interface)
-            last_only = flow.static_dim(interface.logits, 1) == 1
+            last_only = interface.gives_one_position
             self.can_capture = capture.can_capture(interface, self.layout)
             self.selects_positions = head.select_positions(loaded, interface)
         self.gives_all_logits = self.selects_positions or not last_only

@@ -1,126 +1,77 @@
-"""The ∞-gram memory (arXiv 2401.17377). With s the longest suffix of the context that the corpus holds:
+"""The corpus memory's lookup: which tokens have followed the context, and how often, at several orders.
 
-    P∞(w) = count(s w) / count(s)               P(w) = (1 - λ) P_model(w) + λ P∞(w)
+A few wide steps down a search tree lead each position to one block of the sorted corpus (see
+`corpus/tables.py`). A rare context is counted among that block's rows. A frequent one has a summary.
 
-The corpus's positions are *rows*, sorted by the tokens before them, newest first. The rows of any suffix
-are then one range, and the longest suffix is shared with a neighbour of the place where the context
-would be inserted. A few wide steps down a search tree find that place, for all positions at once.
-
-F counts the keys of a tree node, R the rows of a block, and K the continuations looked at.
+F counts a tree node's keys, R a block's rows, O the orders, K a summary's followers, and M the *slots*:
+the block's followers, then each order's.
 """
 
 from onnxscript import BOOL, FLOAT, INT32, INT64, script
 from onnxscript import opset18 as op
 
-RULED_OUT = -100.0
-"""A log-probability below this is a mask, not an estimate."""
+from ngm_onnx.corpus.tables import UNSEEN
+
+_UNSEEN = float(UNSEEN)
 
 
 @script()
-def context(ids_BSW: INT64, seen_BSW: BOOL) -> INT64:
-    """Before the first token stands -1, which matches nothing."""
-    return op.Unsqueeze(op.Where(seen_BSW, ids_BSW, -1), [2])
+def context(ids_BSW: INT32, seen_BSW: BOOL) -> FLOAT:
+    return op.Unsqueeze(op.Where(seen_BSW, op.Cast(ids_BSW, to=FLOAT.dtype), _UNSEEN), [3])
 
 
 @script()
-def descend(context_BS1W: INT32, node_BS: INT64, keys_NFW: INT32, halving_W1: FLOAT, fanout: INT64) -> INT64:
-    """The child to go to: the number of a node's keys that sort before the context.
+def descend(context_BSW1: FLOAT, node_BS: INT32, keys_NWF: FLOAT, halving_1W: FLOAT, fanout: INT32) -> INT32:
+    """The child to go to: the number of a node's keys that sort after the context.
 
-    The weights halve down to 1. Each is larger than all later ones together, so the first token that
-    differs decides.
+    Each weight is larger than all later ones together, so the first token that differs decides.
     """
-    difference_BSFW = op.Cast(context_BS1W - op.Gather(keys_NFW, node_BS), to=FLOAT.dtype)
-    before_BSF1 = op.Clip(op.Clip(difference_BSFW, -1.0, 1.0) @ halving_W1, 0.0, 1.0)
-    return node_BS * fanout + op.Cast(op.ReduceSum(before_BSF1, [2, 3], keepdims=0), to=INT64.dtype)
-
-
-@script()
-def block_rows(block_BS: INT64, size: INT64, within_R: INT64) -> tuple[INT64, INT64]:
-    """A block's rows, and the first of the next block, so that both neighbours are among them."""
-    block_BS1 = op.Unsqueeze(block_BS, [2])
-    return block_BS1, block_BS1 * size + within_R
+    sign_BSWF = op.Clip(op.Gather(keys_NWF, node_BS) - context_BSW1, -1.0, 1.0)
+    after_BS1F = op.Clip(halving_1W @ sign_BSWF, 0.0, 1.0)
+    return node_BS * fanout + op.Cast(op.ReduceSum(after_BS1F, [2, 3], keepdims=0), to=INT32.dtype)
 
 
 @script()
 def match_lengths(
-    context_BS1W: INT32,
-    row_BSR: INT64,
-    positions: INT32,
-    tokens: INT32,
-    back_W: INT32,
-    lengths_W: FLOAT,
-    width: FLOAT,
-) -> FLOAT:
-    """How many of the context's newest tokens each row shares. `lengths` is 0, 1, ..., W - 1."""
-    before_BSRW = op.Gather(tokens, op.Unsqueeze(op.Gather(positions, row_BSR), [3]) - back_W)
-    same_BSRW = op.Cast(before_BSRW == context_BS1W, to=FLOAT.dtype)
-    return op.ReduceMin(same_BSRW * width + lengths_W, [3], keepdims=0)
+    context_BSW1: FLOAT, position_BS1R: INT32, tokens: FLOAT, back_W1: INT32, lengths_W1: FLOAT, width: FLOAT
+) -> tuple[FLOAT, FLOAT]:
+    """How many of the context's newest tokens each row shares, and the most. `lengths` is 0, 1, ..."""
+    same_BSWR = op.Cast(op.Gather(tokens, position_BS1R - back_W1) == context_BSW1, to=FLOAT.dtype)
+    length_BS1R = op.ReduceMin(same_BSWR * width + lengths_W1, [2])
+    return length_BS1R, op.ReduceMax(length_BS1R, [3])
 
 
 @script()
-def longest_match(
-    lengths_BSR: FLOAT, block_BS1: INT64, row_BSR: INT64, reach_X2: INT32, with_edges: INT64, stride: INT64
-) -> tuple[INT64, INT64, INT64]:
-    """The match's length, first row and count. If an edge row is in it, `reach` says how far it runs on."""
-    longest_BS1 = op.ReduceMax(lengths_BSR, [2])
-    length_BS1 = op.Cast(longest_BS1, to=INT64.dtype)
-    reach_BS2 = op.Gather(reach_X2, op.Squeeze(block_BS1 * stride + length_BS1, [2]))
-    rows = op.Concat(row_BSR, op.Cast(reach_BS2, to=INT64.dtype), axis=2)
-    matches = op.Gather(lengths_BSR == longest_BS1, with_edges, axis=2)
-    first_BS1 = op.ReduceMin(op.Where(matches, rows, 2147483647), [2])
-    return length_BS1, first_BS1, op.ReduceMax(op.Where(matches, rows, 0), [2]) - first_BS1 + 1
+def members(length_BS1R: FLOAT, longest_BS11: FLOAT, least_O1: FLOAT, most_O1: FLOAT) -> tuple[FLOAT, FLOAT]:
+    """The length of each order's context, and 1 for each row that has it."""
+    length_BSO1 = op.Min(op.Max(longest_BS11, least_O1), most_O1)
+    return length_BSO1, op.Cast(length_BS1R >= length_BSO1, to=FLOAT.dtype)
 
 
 @script()
-def continuations(
-    first_BS1: INT64, count_BS1: INT64, positions: INT32, tokens: INT32, slots_K: INT64, most: INT64
-) -> tuple[INT32, FLOAT, FLOAT, FLOAT]:
-    """The tokens that follow the match, or `most` evenly spaced ones; the last is repeated as filler.
-
-    Also each one's weight in an average (0 for filler), its P∞, and how many there are.
-    """
-    taken_BS1 = op.Min(count_BS1, most)
-    row_BSK = first_BS1 + op.Min(slots_K, taken_BS1 - 1) * count_BS1 / taken_BS1
-    token_BSK = op.Gather(tokens, op.Gather(positions, row_BSK))
-    n_BS1 = op.Cast(taken_BS1, to=FLOAT.dtype)
-    weight_BSK = op.Cast(slots_K < taken_BS1, to=FLOAT.dtype) / n_BS1
-    same_BSKK = op.Cast(op.Unsqueeze(token_BSK, [2]) == op.Unsqueeze(token_BSK, [3]), to=FLOAT.dtype)
-    return token_BSK, weight_BSK, op.Squeeze(op.Unsqueeze(weight_BSK, [2]) @ same_BSKK, [2]), n_BS1
+def summary_numbers(
+    block_BS: INT32, length_BSO1: FLOAT, member_BSOR: FLOAT, summary_of: INT32, stride: INT32, edges_2: INT32
+) -> INT32:
+    """A frequent context takes in the block's first row or the next block's, and either knows its summary."""
+    length_BSO2 = op.Cast(op.Gather(member_BSOR, [0, -1], axis=3) * length_BSO1, to=INT32.dtype)
+    entry_BSO2 = op.Unsqueeze(block_BS * stride, [2, 3]) + edges_2 + length_BSO2
+    return op.ReduceMax(op.Gather(summary_of, entry_BSO2), [3], keepdims=0)
 
 
 @script()
-def model_view(logits_BSV: FLOAT, token_BSK: INT32) -> tuple[FLOAT, FLOAT]:
-    """log P_model of the continuations, and P_model of the model's own favourite."""
-    log_p_BSV = op.LogSoftmax(logits_BSV, axis=2)
-    return op.GatherElements(log_p_BSV, token_BSK, axis=2), op.Exp(op.ReduceMax(log_p_BSV, [2]))
+def slots(
+    follower_BS1R: FLOAT, member_BSOR: FLOAT, summary_BSOX: FLOAT, parts_4: INT64, own_OX: FLOAT
+) -> tuple[FLOAT, FLOAT, FLOAT]:
+    """Each slot's token, how often it counts at each order, and each order's total."""
+    follower_BSOK, count_BSOK, total_BSO1, is_rare_BSO1 = op.Split(summary_BSOX, parts_4, axis=3)
+    counted_BSOR = member_BSOR * is_rare_BSO1
+    token_BS1M = op.Concat(follower_BS1R, op.Reshape(follower_BSOK, [0, 0, 1, -1]), axis=3)
+    weight_BSOM = op.Concat(counted_BSOR, op.Reshape(count_BSOK, [0, 0, 1, -1]) * own_OX, axis=3)
+    return token_BS1M, weight_BSOM, op.ReduceSum(counted_BSOR, [3]) + total_BSO1
 
 
 @script()
-def expectation(weight_BSK: FLOAT, value_BSK: FLOAT) -> FLOAT:
-    """The mean under P∞."""
-    return op.ReduceSum(weight_BSK * value_BSK, [2])
-
-
-@script()
-def log_count(count_BS1: INT64) -> FLOAT:
-    return op.Log(op.Max(op.Cast(count_BS1, to=FLOAT.dtype), 1.0))
-
-
-@script()
-def is_sparse(purity_BS1: FLOAT) -> FLOAT:
-    return op.Cast(purity_BS1 > 0.99, to=FLOAT.dtype)
-
-
-@script()
-def log_odds(length_BS1: INT64, features_BSX: FLOAT, bias: FLOAT, weights_X1: FLOAT) -> FLOAT:
-    """log(λ / (1 - λ)). With no match, λ is 0."""
-    return op.Where(length_BS1 > 0, bias + features_BSX @ weights_X1, -1e30)
-
-
-@script()
-def boost(log_odds_BS1: FLOAT, share_BSK: FLOAT, log_p_BSK: FLOAT) -> FLOAT:
-    """log(P / ((1 - λ) P_model)): what a continuation's logit gains. All other logits stay as they are.
-
-    The gain has a limit, so a token that the model rules out with -inf or a huge negative number stays out.
-    """
-    return op.Softplus(log_odds_BS1 + op.Log(share_BSK) - op.Max(log_p_BSK, RULED_OUT))
+def tally(candidate_BS1C: FLOAT, token_BS1M: FLOAT, weight_BSOM: FLOAT) -> FLOAT:
+    """Each candidate's count at each order: the weights of all slots that hold it."""
+    same_BSMC = op.Reshape(token_BS1M, [0, 0, -1, 1]) == candidate_BS1C
+    return weight_BSOM @ op.Cast(same_BSMC, to=FLOAT.dtype)

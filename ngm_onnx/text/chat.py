@@ -35,6 +35,12 @@ class Chat:
         ids: Any = next((entry for entry in named if entry is not None), self._special_ids("eos_token"))
         return frozenset(ids if isinstance(ids, list) else [ids])
 
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """The token that the tokenizer puts before a text, if any: such a model needs it in every window."""
+        plain, marked = (self.tokenize("a", add_special_tokens=special) for special in (False, True))
+        return marked[:1] if marked[:1] != plain[:1] else []
+
     def is_templated(self, prompt: Prompt, raw: bool) -> bool:
         """Text becomes a user's message, unless it is `raw` or the model has no chat template."""
         if isinstance(prompt, str):

@@ -1,7 +1,6 @@
 """The corpus memory inside the graph, against the index and against a scan of the corpus."""
 
 import json
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +9,9 @@ import pytest
 import ngm_onnx
 from ngm_onnx.corpus import tables
 from ngm_onnx.measure import corpus_reference
-from ngm_onnx.measure.tune import corpus_fit, tuning
+from ngm_onnx.measure.tune import fitting
+from ngm_onnx.measure.tune.evidence import Observer
+from ngm_onnx.passes.corpus import scorer
 from tests import zoo
 from tests.driver import Driver
 from tests.parity import FP16, FP32, NGM, assert_parity, expected, log_softmax
@@ -54,11 +55,40 @@ def test_below_the_caps_the_graph_mixes_in_exactly_what_the_index_gives(tmp_path
         found = index.next(ids[: t + 1][-tables.MAX_LENGTH :])
         if found.length == 0:
             np.testing.assert_allclose(mixed[t], base[t], atol=1e-6)
-        elif found.total <= tables.MAX_CONTINUATIONS:
+        elif found.total <= scorer.MIXTURE.followers:
             corpus = np.bincount(found.tokens, found.counts / found.total, len(base[t]))
             np.testing.assert_allclose(mixed[t], (base[t] + corpus) / 2, atol=1e-5)
             exact += 1
     assert exact >= 30 or size == 1
+
+
+@pytest.mark.parametrize("mixture", [None, ngm_onnx.CorpusWeights()], ids=["network", "mixture"])
+@pytest.mark.parametrize(
+    ("size", "fanout", "levels"), [(1, 96, 1), (70, 96, 1), (3000, 96, 2), (3000, 4, 4), (40_000, 5, 5)]
+)
+def test_the_search_finds_what_a_scan_does_in_trees_of_any_depth(
+    tmp_path, monkeypatch, size, fanout, levels, mixture
+):
+    """A Zipfian text with passages that it repeats 40 and 70 times, and many short documents."""
+    monkeypatch.setattr(tables, "_MAX_FANOUT", fanout)
+    rng = np.random.default_rng(size)
+    documents = np.array_split(rng.zipf(1.6, size) % 500, 1 + size // 50)
+    documents += ([RARE[:25]] * 40 + [RARE[15:45]] * 70) * (size > 100)
+    path = with_corpus(index_of(documents, tmp_path), tmp_path, recipe=ngm_onnx.Recipe(None, mixture))
+    text = np.concatenate(documents)
+    ids = [
+        *RARE[:50],
+        *(id_ for at in rng.integers(size, size=25) for id_ in text[at:][: rng.integers(20)]),
+        511,
+        *text[:9],
+    ]
+    assert mixture or sum("/level." in name for name in ir.load(path).graph.initializers) >= levels
+    actual, (reference, base) = (
+        log_softmax(Driver(path).logits([ids])[0]),
+        wanted(path, ids, expected("llama", ids)[1]),
+    )
+    np.testing.assert_allclose(actual, reference, atol=2e-3)
+    assert size == 1 or np.abs(reference - base).max() > 0.2
 
 
 @pytest.mark.parametrize(
@@ -97,8 +127,8 @@ def test_padding_inside_a_row_does_not_break_a_match(index, tmp_path):
 def test_tuning_sees_the_losses_that_the_graph_gives(tmp_path):
     index, ids = index_of([RARE, RARE[10:40]], tmp_path), np.array([*RARE[:25], 1, *RARE[100:110]])
     graph = log_softmax(Driver(with_corpus(index, tmp_path, ngm=False)).logits([ids])[0])
-    runner = ngm_onnx.Runner(zoo.model("llama"), edit=partial(tuning._add_memories, None, index))
-    losses = corpus_fit.losses(corpus_fit.observe(runner, ids), ngm_onnx.CorpusWeights())
+    seen = Observer(zoo.model("llama"), None, ngm_onnx.CorpusPass(index)).observe(ids)
+    losses = fitting.losses(seen, scorer.default_weights(neighbours=False))
     np.testing.assert_allclose(losses, -graph[np.arange(len(ids) - 1), ids[1:]], atol=FP32)
 
 
@@ -108,7 +138,7 @@ def test_only_standard_operators_and_no_control_flow(index, tmp_path):
     assert not {node.op_type for node in added} & {"If", "Loop", "Scan"}
 
 
-def test_refusals(index, tmp_path, monkeypatch):
+def test_refusals(index, tmp_path):
     def refused(model, reason):
         with pytest.raises(ngm_onnx.NgmError, match=reason):
             ngm_onnx.transform(model, tmp_path / "out", corpus=index.path)
@@ -119,8 +149,6 @@ def test_refusals(index, tmp_path, monkeypatch):
     tokenizer.write_text(tokenizer.read_text().replace('"vocab": {', '"vocab": {"new token": 9999,'))
     refused(other, "another tokenizer")
     refused(zoo.model("llama", "genai-embeds"), "never sees token ids")
-    monkeypatch.setattr(tables, "MAX_TOKENS", 100)
-    refused(zoo.model("llama"), "can hold 1 to 100 tokens")
 
 
 @pytest.mark.parametrize("mask", [-np.inf, np.finfo(np.float32).min, -1e4])
@@ -150,7 +178,7 @@ def test_a_corpus_that_is_switched_off_stays_out_of_the_model(index, tmp_path, n
     recipe = ngm_onnx.Recipe(ngm, ngm_onnx.CorpusWeights(bias=-1000))
     done = ngm_onnx.transform(zoo.model("llama"), tmp_path / "off", corpus=index.path, recipe=recipe)
     assert done.corpus_switched_off and done.memory.corpus is None
-    text = RARE.astype(np.int32).tobytes()
+    text = RARE.astype(np.float32).tobytes()
     assert not any(text in path.read_bytes() for path in done.folder.iterdir())
     assert any(text in path.read_bytes() for path in with_corpus(index, tmp_path).parent.iterdir())
 
@@ -171,7 +199,10 @@ def test_an_index_is_tokenized_again_for_a_tokenizer_that_splits_differently(tmp
     own = ngm_onnx.build_index(text, source, tmp_path / "own")
     assert own.num_tokens > foreign.num_tokens
     first, second = (ngm_onnx.transform(source, f"{i.path}-ngm", corpus=i.path).model for i in (foreign, own))
-    assert first.read_bytes() == second.read_bytes()
+    assert (
+        first.with_name("model.onnx_data_1").read_bytes()
+        == second.with_name("model.onnx_data_1").read_bytes()
+    )
 
 
 @pytest.mark.parametrize("form", ["optimum", "optimum-nocache"])

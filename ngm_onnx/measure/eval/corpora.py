@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from ngm_onnx.corpus.overlap import Overlap
-from ngm_onnx.corpus.retokenize import split_documents, temporary_index
-from ngm_onnx.corpus.tables import SEPARATOR
+from ngm_onnx.corpus.retokenize import temporary_index
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.folders import StrPath
-from ngm_onnx.passes.corpus import stored_tokens
+from ngm_onnx.passes.corpus.stored import stored_documents
 
 
 @contextmanager
@@ -16,7 +15,7 @@ def corpora_in(*models: StrPath | None) -> Iterator[list[Overlap]]:
     with ExitStack() as indexes:
         found = []
         for files in map(ModelFiles.find, filter(None, models)):
-            if (tokens := stored_tokens(files.load())) is not None:
-                index = temporary_index(split_documents(tokens, SEPARATOR), files.folder)
+            if documents := stored_documents(files.load()):
+                index = temporary_index((("", ids) for ids in documents), files.folder)
                 found.append(Overlap(indexes.enter_context(index)))
         yield found

@@ -1,16 +1,13 @@
 """`tune`: choose settings on one half of a text, and judge them on the other."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
-from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.overlap import Overlap
-from ngm_onnx.corpus.retokenize import in_ids_of
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.errors import NgmError
@@ -18,23 +15,30 @@ from ngm_onnx.folders import StrPath, check_file, new_file
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import perplexity_of
 from ngm_onnx.measure.statistics import Difference, over_tokens
-from ngm_onnx.measure.tune import corpus_fit
+from ngm_onnx.measure.tune import fitting
+from ngm_onnx.measure.tune.corpus import fit_scorer, hold_out
+from ngm_onnx.measure.tune.evidence import Evidence, Observer
 from ngm_onnx.measure.tune.search import SIZES, Search
 from ngm_onnx.measure.windows import Texts, halves, sample_windows, scored_tokens
 from ngm_onnx.passes.corpus import CorpusPass
-from ngm_onnx.passes.ngm import NgmPass
-from ngm_onnx.passes.settings import CorpusWeights, NgmSettings
-from ngm_onnx.passes.taps import tap_exposed
+from ngm_onnx.passes.corpus.scorer import default_weights
+from ngm_onnx.passes.settings import CorpusWeights, NgmSettings, ScorerWeights
+from ngm_onnx.pipeline.corpus import open_corpus, saved_keys
+from ngm_onnx.pipeline.keys import keys_of
 from ngm_onnx.pipeline.recipe import Recipe
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.runner import Runner
 from ngm_onnx.text.documents import as_paths
+from ngm_onnx.text.files import suffix_of
+from ngm_onnx.text.records import SUFFIXES as RECORDS
 
 MIN_BUDGET = 2_000
 
 _WINDOW = 256
 _TEXT_SHARE = 0.2
 """Of the budget. Half of that text is held out and run twice, which leaves the rest for the search."""
+_TEXT_SHARE_WITHOUT_NGM = 0.6
+_JUDGED_TOKENS = 8000
 _NGM_OFF = NgmSettings(scale=0.0)
 _CORPUS_OFF = CorpusWeights(bias=-1000.0)
 
@@ -43,14 +47,14 @@ _CORPUS_OFF = CorpusWeights(bias=-1000.0)
 class Trial:
     """What was chosen on the first half, and how it did on the held-out one."""
 
-    settings: NgmSettings | CorpusWeights
+    settings: NgmSettings | ScorerWeights
     perplexity_without: float
     perplexity: float
     difference: Difference
     verdict: str
 
     @classmethod
-    def of(cls, settings: NgmSettings | CorpusWeights, losses: np.ndarray, without: np.ndarray) -> "Trial":
+    def of(cls, settings: NgmSettings | ScorerWeights, losses: np.ndarray, without: np.ndarray) -> "Trial":
         difference = over_tokens(losses - without)
         return cls(settings, perplexity_of(without), perplexity_of(losses), difference, difference.verdict())
 
@@ -72,10 +76,11 @@ class Tuning:
 
 def tune(
     model: StrPath,
-    texts: Texts,
+    texts: Texts | None = None,
     output: StrPath | None = None,
     *,
-    corpus: StrPath | None = None,
+    corpus: Texts | None = None,
+    neighbours: bool = False,
     ngm: bool = True,
     fields: Sequence[str] | None = None,
     budget: int = 140_000,
@@ -85,31 +90,41 @@ def tune(
 ) -> Tuning:
     """Find the recipe that predicts the texts best, and write it to `output`.
 
+    With no `texts`, a part of the corpus is held out of it to serve as one.
     At most about `budget` tokens go through the model. A memory that it already has is ignored.
     """
     if not ngm and corpus is None:
         raise NgmError("there is nothing to tune: NGM is left out, and no corpus is given")
     if budget < MIN_BUDGET:
         raise NgmError(f"the budget must be at least {MIN_BUDGET:,} tokens")
-    texts = as_paths(texts)
-    check_file(output, force=force, sources=texts)
-    with (
-        nullcontext() if corpus is None else in_ids_of(ModelFiles.find(model).folder, Index(corpus)) as index
-    ):
-        size = int(budget * (_TEXT_SHARE if ngm else 0.5))
-        corpora = [Overlap(index)] if index else []
+    if corpus is None and (texts is None or neighbours):
+        raise NgmError("give --corpus" if neighbours else "give a text to tune on with --text, or a --corpus")
+    texts, sources = (None if paths is None else as_paths(paths) for paths in (texts, corpus))
+    check_file(output, force=force, sources=[*(texts or ()), *(sources or ())])
+    size = int(budget * (_TEXT_SHARE if ngm else _TEXT_SHARE_WITHOUT_NGM))
+    with ExitStack() as temporary:
+        memory = None
+        held: list[np.ndarray] = []
+        if sources:
+            is_for_corpus = not texts or any(suffix_of(path) in RECORDS for path in sources)
+            memory = _corpus(
+                model, sources, fields if is_for_corpus else None, neighbours, output, device, temporary
+            )
+            if not texts:
+                held, index, keys = hold_out(memory.index, memory.keys, size, seed, temporary)
+                memory = CorpusPass(index, keys=keys)
+        corpora, window = [Overlap(memory.index)] if memory else [], _WINDOW if ngm else 2 * _WINDOW
         sample = sample_windows(
-            model, texts, fields, window=_WINDOW, max_tokens=size, seed=seed, corpora=corpora
+            model, texts, fields, window=window, max_tokens=size, seed=seed, corpora=corpora, tokenized=held
         )
         searched, held_out = halves(sample.windows, seed)
-        recipe = Recipe(_NGM_OFF if index is None else None)
+        recipe = Recipe(None if memory else _NGM_OFF)
         done = Tuning(recipe, scored_tokens(searched), scored_tokens(held_out), sample.corpus_tokens)
         if ngm:
-            left = budget - size * (1 if index is None else 2)
+            left = budget - size * (2 if memory else 1)
             done = _with_ngm(done, Probe(model, NgmSettings(ngrams=SIZES), device), searched, held_out, left)
-        if index is not None:
-            runner = Runner(model, device, partial(_add_memories, done.recipe.ngm, index))
-            done = _with_corpus(done, runner, searched, held_out)
+        if memory:
+            done = _with_corpus(done, model, memory, searched, held_out, seed, device)
     if output is not None:
         with new_file(output, force=force) as staged:
             staged.write_text(done.recipe.to_toml(), encoding="utf-8")
@@ -128,21 +143,44 @@ def _with_ngm(
     return replace(done, ngm=trial, recipe=Recipe(settings), verdict="better")
 
 
-def _add_memories(ngm: NgmSettings | None, index: Index, model: ir.Model) -> None:
-    remove_memory(model)
-    if ngm:
-        NgmPass(ngm)(model)
-    CorpusPass(index)(model)
-    tap_exposed(model)
+def _corpus(
+    model: StrPath,
+    sources: list[Path],
+    fields: Sequence[str] | None,
+    neighbours: bool,
+    output: StrPath | None,
+    device: str,
+    temporary: ExitStack,
+) -> CorpusPass:
+    files = ModelFiles.find(model)
+    index = open_corpus(sources, files.folder, fields, temporary)
+    if not neighbours:
+        return CorpusPass(index)
+    saved = saved_keys(index, sources, Path(output or index.path), temporary)
+    return CorpusPass(index, keys=keys_of(files, index, saved, device))
 
 
 def _with_corpus(
-    done: Tuning, runner: Runner, searched: list[np.ndarray], held_out: list[np.ndarray]
+    done: Tuning,
+    model: StrPath,
+    memory: CorpusPass,
+    searched: list[np.ndarray],
+    held_out: list[np.ndarray],
+    seed: int,
+    device: str,
 ) -> Tuning:
-    weights = corpus_fit.fit([corpus_fit.observe(runner, ids) for ids in progress("fitting", searched)])
-    seen = [corpus_fit.observe(runner, ids) for ids in progress("judging", held_out)]
-    losses = np.concatenate([corpus_fit.losses(window, weights) for window in seen])
-    trial = Trial.of(weights, losses, -np.concatenate([window.log_model for window in seen]))
+    """A network needs more text than its verdict does, so of a long held-out half it is fitted on most."""
+    every = max(scored_tokens(held_out) // _JUDGED_TOKENS, 1)
+    judged, fitted = held_out[::every], searched + [ids for at, ids in enumerate(held_out) if at % every]
+    observer, start = (
+        Observer(model, done.recipe.ngm, memory, device),
+        default_weights(memory.keys is not None),
+    )
+    weights = fit_scorer(observer, Runner(model, device, remove_memory), start, fitted, seed)
+    seen = Evidence.join([observer.observe(ids) for ids in progress("judging", judged)])
+    trial = Trial.of(weights, fitting.losses(seen, weights), seen.base_losses)
+    if done.ngm is None:
+        done = replace(done, search_tokens=scored_tokens(fitted), held_out_tokens=scored_tokens(judged))
     if trial.verdict != "better":
         return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=_CORPUS_OFF))
     return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=weights), verdict="better")

@@ -97,6 +97,8 @@ class _Check:
         """False once it is known that running the model further would show nothing."""
         self._same_model, self._floor = _QUANTISED if graph.quantised else _HALF if graph.half else _FULL
         self._exact = _HALF_ROUNDING if graph.half else _FULL_ROUNDING
+        self._compared = survey.UNMIXED if memory.corpus and not memory.passes else "logits"
+        """The corpus has a check of its own, since rounding can change which neighbours are found."""
         self._reference: Reference | None = None
         self._yardsticks: list[np.ndarray] = []
         """Log-probabilities of each row on its own: the base model's, then the model's."""
@@ -144,9 +146,10 @@ class _Check:
         if not base:
             raise NgmError("the base model runs in no scenario")
         outputs = [*streams, *map(survey.TERM.format, self._layers)]
-        outputs += [survey.UNMIXED] * bool(self._memory.corpus)
+        if corpus := self._memory.corpus:
+            outputs += [survey.UNMIXED, survey.MIXED] + [survey.STATE] * bool(corpus.get("neighbours"))
         try:
-            runner = load(edit=partial(survey.tap_memory, found=self._graph))
+            runner = load(edit=partial(survey.tap_memory, found=self._graph, memory=self._memory))
             if len(self._yardsticks) == 1:
                 self._yardsticks.append(self._model_yardstick(runner))
             self._check_last_position(runtime, runner)
@@ -200,18 +203,16 @@ class _Check:
     def _model_yardstick(self, runner: Runner) -> np.ndarray:
         reference, memory = self._reference, self._memory
         if reference is None or memory.passes:
-            return self._alone(runner)
-        logits = self._alone(partial(reference.logits, ngm=memory.ngm))
-        return self._mixed(logits) if memory.corpus else logits
+            return self._alone(runner, self._compared)
+        return self._alone(partial(reference.logits, ngm=memory.ngm))
 
     def _compare(self, runtime: str, scenario: Scenario, values: Values, base: Values) -> None:
         actual, base_actual = (metrics.log_softmax(side["logits"]) for side in (values, base))
+        effect, actual = metrics.largest(actual, base_actual), metrics.log_softmax(values[self._compared])
         base_wanted, wanted = (rows[: len(actual)] for rows in self._yardsticks)
         error, base_error = metrics.largest(actual, wanted), metrics.largest(base_actual, base_wanted)
         term_error = max((self._term_error(i, values, base) for i in self._layers), default=None)
-        mix_error = None
-        if self._memory.corpus:
-            mix_error = metrics.largest(actual, self._mixed(values[survey.UNMIXED]))
+        mix_error = self._mix_error(values) if self._memory.corpus else None
         limits = {
             "the log-probabilities are": (error, _TIMES_THE_BASE * base_error + self._floor * np.ptp(wanted)),
             "the injected term is": (term_error, self._exact),
@@ -231,7 +232,7 @@ class _Check:
                 kl=metrics.kl_divergence(wanted, actual),
                 top1=float(np.mean(actual.argmax(1) == wanted.argmax(1))),
                 base_error=base_error,
-                effect=metrics.largest(actual, base_actual),
+                effect=effect,
                 term_error=term_error,
                 mix_error=mix_error,
                 ok=not failures,
@@ -246,10 +247,14 @@ class _Check:
         size = max(np.abs(wanted).max(), 1e-3 * abs(ngm["scale"]) * np.abs(e).max(), 1e-30)
         return metrics.largest(values[survey.TERM.format(layer)] / size, wanted / size)
 
-    def _mixed(self, logits: np.ndarray) -> np.ndarray:
-        mix = partial(corpus_reference.mix, self._files.graph)
-        rows = [mix(ids, logits[at]) for ids, at in self._spans(len(logits))]
-        return metrics.log_softmax(np.concatenate(rows))
+    def _mix_error(self, values: Values) -> float:
+        """Likewise from the model's own logits and final state."""
+        logits, states = values[survey.UNMIXED], values.get(survey.STATE)
+        wanted = [
+            corpus_reference.mix(self._files.graph, ids, logits[at], None if states is None else states[at])
+            for ids, at in self._spans(len(logits))
+        ]
+        return metrics.largest(*map(metrics.log_softmax, (values[survey.MIXED], np.concatenate(wanted))))
 
     def _spans(self, tokens: int) -> Iterator[tuple[np.ndarray, slice]]:
         """The rows that make up the first `tokens` values, and where each lies among them."""
@@ -259,9 +264,13 @@ class _Check:
     def _run(self, scenario: Scenario, runner: Runner, outputs: Sequence[str]) -> Values:
         return scenario.run(runner, self._rows, outputs, "right" if self._graph.closes_gaps else "left")
 
-    def _alone(self, source: Runner | Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _alone(
+        self, source: Runner | Callable[[np.ndarray], np.ndarray], output: str = "logits"
+    ) -> np.ndarray:
+        """The log-probabilities of each row on its own."""
+        outputs = [output] * (output != "logits")
         logits = [
-            source(row) if callable(source) else source.start(len(row)).step(row[None])[0]
+            source(row) if callable(source) else PREFILL.run(source, [row], outputs, "left")[output]
             for row in self._rows
         ]
         return metrics.log_softmax(np.concatenate(logits))

@@ -8,12 +8,14 @@ import onnx_ir as ir
 
 from ngm_onnx.decoder import branches, flow, hooks
 from ngm_onnx.decoder.finder import Body, find_decoder
+from ngm_onnx.decoder.head import final_state
 from ngm_onnx.decoder.hooks import LOGITS, Place, hooks_in, remove_memory
+from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import Memory, is_ours
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.taps import tap
 
-EMBEDDING, UNMIXED = "probe.embedding", "probe.unmixed"
+EMBEDDING, UNMIXED, MIXED, STATE = "probe.embedding", "probe.unmixed", "probe.mixed", "probe.state"
 STREAM, TERM = "probe.stream.{}", "probe.term.{}"
 
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -98,14 +100,19 @@ def tap_base(model: ir.Model, num_layers: int, layers: list[int]) -> None:
     tap(model, sums)
 
 
-def tap_memory(model: ir.Model, found: Survey) -> None:
-    """Output the stream and the term at each recorded layer, and the logits before they are mixed."""
+def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
+    """Output the stream and the term at each recorded layer, and what goes into and comes out of a corpus."""
+    last_only = Interface.of(model.graph).gives_one_position
     values, sums = ir.convenience.create_value_mapping(model.graph), []
     for body, parts in zip(branches.bodies(model.graph), found.parts, strict=True):
         # Two bodies may each have a value of the same name.
         named = {**values} | {str(value.name): value for node in body for value in node.outputs}
         first = {place: chain[0] for place, chain in hooks_in(body).items()}
-        wanted = {UNMIXED: [flow.operand(first[LOGITS], 0)]} if LOGITS in first else {}
+        wanted = {}
+        if memory.corpus:  # it comes before any pass of the user's own
+            wanted = {UNMIXED: [flow.operand(first[LOGITS], 0)], MIXED: [first[LOGITS].outputs[0]]}
+            if memory.corpus.get("neighbours"):
+                wanted[STATE] = [final_state(wanted[UNMIXED][0], last_only)]
         for layer, others in parts.items():
             wanted[STREAM.format(layer)] = [flow.operand(first[layer], 0), *(named[name] for name in others)]
             wanted[TERM.format(layer)] = [flow.operand(first[layer], 1)]

@@ -1,45 +1,85 @@
-"""Find each position's longest match in the corpus, and the tokens that follow it: the candidates."""
+"""Find what speaks for which token at each position: in the corpus's counts, and among its neighbours."""
 
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ngm_onnx.corpus.tables import BLOCK, MAX_CONTINUATIONS, MAX_LENGTH, Tables
+from ngm_onnx.corpus import neighbours as near
+from ngm_onnx.corpus.tables import MAX_LENGTH, Plan, Tables
 from ngm_onnx.passes.splice import Splice
-from ngm_onnx.subgraphs import corpus
+from ngm_onnx.subgraphs import corpus, neighbours, ngm
 
-TOKENS_TABLE = "corpus/tokens"
+TABLE = "corpus/{}"
+NEIGHBOURS_TOTAL = 50.0
+"""The neighbours weigh as much as so many occurrences."""
 
 
-class Candidates(NamedTuple):
-    """[batch, position, 1] for the match, and [batch, position, candidate] for what follows it."""
+class Source(NamedTuple):
+    """Slots that each hold a token. Every value starts with [batch, position]."""
 
-    length: ir.Value
-    occurrences: ir.Value
+    kinds: list[str]
+    """The kinds of evidence that it gives."""
     token: ir.Value
+    """[1, slot]"""
     weight: ir.Value
-    share: ir.Value
-    looked_at: ir.Value
+    """[kind, slot]: how often the slot counts."""
+    total: ir.Value
+    """[kind, 1]"""
+    best: ir.Value
+    """[1, 1]: the length of the longest match, or the cosine of the nearest neighbour."""
 
 
-def look_up(into: Splice, tables: Tables) -> Candidates:
-    context = into.op("Cast", into.call(corpus.context, *into.recent_ids(MAX_LENGTH)), to=ir.DataType.INT32)
-    text = into.table("corpus/positions", tables.positions), into.table(TOKENS_TABLE, tables.tokens)
-    lengths, node = np.arange(MAX_LENGTH), into.value(0)
-    halving = 2.0 ** lengths[::-1, None]
+def table(into: Splice, name: str, array: np.ndarray) -> ir.Value:
+    """Behind an Identity, which a runtime drops, and which keeps quantisers from taking it for weights."""
+    return into.op("Identity", into.table(TABLE.format(name), array))
+
+
+def by_counts(into: Splice, tables: Tables, plan: Plan) -> Source:
+    context = into.call(corpus.context, *into.recent_ids(MAX_LENGTH, ir.DataType.INT32))
+    lengths, block = np.arange(MAX_LENGTH)[:, None], into.value(np.int32(0))
     for depth, keys in enumerate(tables.levels):
-        level, fanout = into.table(f"corpus/level.{depth}", keys), keys.shape[1] + 1
-        node = into.call(corpus.descend, context, node, level, halving, fanout)
-    block, row = into.call(corpus.block_rows, node, BLOCK, np.arange(BLOCK + 1))
-    back = (lengths + 1).astype(np.int32)
-    shared = into.call(corpus.match_lengths, context, row, *text, back, 1.0 * lengths, float(MAX_LENGTH))
-    reach, rows_then_edges = (
-        into.table("corpus/reach", tables.reach.reshape(-1, 2)),
-        [*range(BLOCK + 1), 0, BLOCK],
+        level, fanout = table(into, f"level.{depth}", keys), np.int32(keys.shape[2] + 1)
+        block = into.call(corpus.descend, context, block, level, 2.0 ** lengths[::-1].T, fanout)
+    tokens, position = (
+        table(into, "tokens", tables.tokens),
+        into.op("Gather", table(into, "blocks", tables.blocks), block),
     )
-    length, first, count = into.call(
-        corpus.longest_match, shared, block, row, reach, rows_then_edges, MAX_LENGTH + 1
+    window = (lengths + 1).astype(np.int32), 1.0 * lengths, float(MAX_LENGTH)
+    shared, longest = into.call(corpus.match_lengths, context, position, tokens, *window)
+
+    least, most = np.array([*plan.orders.values()], float).T[:, :, None]
+    length, member = into.call(corpus.members, shared, longest, least, most)
+    stride = np.int32(MAX_LENGTH + 1)
+    this_and_next = np.array([0, -stride], np.int32)
+    summary_of = table(into, "summary_of", tables.summary_of)
+    number = into.call(corpus.summary_numbers, block, length, member, summary_of, stride, this_and_next)
+    summary = into.op("Gather", table(into, "summaries", tables.summaries), number)
+    parts, own = (
+        [plan.followers, plan.followers, 1, 1],
+        np.eye(len(plan.orders)).repeat(plan.followers, axis=1),
     )
-    slots = np.arange(MAX_CONTINUATIONS)
-    return Candidates(length, count, *into.call(corpus.continuations, first, count, *text, slots, len(slots)))
+    token, weight, total = into.call(
+        corpus.slots, into.op("Gather", tokens, position), member, summary, parts, own
+    )
+    return Source(list(plan.orders), token, weight, total, longest)
+
+
+def by_neighbours(into: Splice, found: near.Neighbours) -> Source:
+    pages, size = min(near.PAGES_READ, len(found.keys)), found.keys.shape[2]
+    state = into.exposed["state"] = into.final_state()
+    projection = (table(into, name, array) for name, array in found.projection._asdict().items())
+    query = into.call(ngm.unit, into.call(neighbours.project, state, *projection), np.full(size, size**-0.5))
+    page = into.call(
+        neighbours.nearest_pages,
+        query,
+        table(into, "centres", np.ascontiguousarray(found.centres.T)),
+        [pages],
+    )
+    stored = table(into, "keys", found.keys), table(into, "key_tokens", found.tokens)
+    token, cosine = into.call(
+        neighbours.nearest_keys, query, page, *stored, [0, 0, -1, size], [near.NEIGHBOURS]
+    )
+    sharpness = [[factor] for factor in near.SHARPNESS.values()]
+    weight, total = into.call(neighbours.weights, cosine, sharpness, NEIGHBOURS_TOTAL)
+    return Source(list(near.SHARPNESS), token, weight, total, into.op("Gather", cosine, [0], axis=3))

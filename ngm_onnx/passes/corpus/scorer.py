@@ -1,32 +1,96 @@
-"""Weigh the candidates' evidence, and add the result to their logits."""
+"""The two scorers: what each needs of the corpus, its features by name, and its boost for each candidate."""
+
+import json
+from dataclasses import asdict
+from importlib.resources import files
 
 import numpy as np
 import onnx_ir as ir
 
-from ngm_onnx.passes.corpus.lookup import Candidates
-from ngm_onnx.passes.settings import CorpusWeights
+from ngm_onnx.corpus.neighbours import SHARPNESS
+from ngm_onnx.corpus.tables import MAX_LENGTH, Plan
+from ngm_onnx.errors import NgmError
+from ngm_onnx.passes.corpus.candidates import Candidates
+from ngm_onnx.passes.settings import CorpusWeights, ScorerWeights
 from ngm_onnx.passes.splice import Splice
-from ngm_onnx.subgraphs import corpus
+from ngm_onnx.subgraphs import scorer
+
+NETWORK = Plan(
+    {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4": (4, 4), "long": (5, MAX_LENGTH)}, block=32, followers=12
+)
+MIXTURE = Plan({"longest": (1, MAX_LENGTH)}, block=64, followers=64, spaced=True)
+
+_PSEUDOCOUNT = 0.3
+_LEAST_DOUBT = 1e-3
 
 
-def evidence(into: Splice, found: Candidates, log_p: ir.Value, top: ir.Value) -> dict[str, ir.Value]:
-    """Each feature, under the name of its weight."""
-    purity = into.call(corpus.expectation, found.weight, found.share)
-    return {
-        "length": into.call(corpus.log_count, found.length),
-        "count": into.call(corpus.log_count, found.occurrences),
-        "sparse": into.call(corpus.is_sparse, purity),
-        "purity": into.op("Mul", purity, into.op("Log", found.looked_at)),
-        "confidence": top,
-        "agreement": into.call(corpus.expectation, found.weight, into.op("Exp", log_p)),
-    }
+def default_weights(neighbours: bool) -> ScorerWeights:
+    """Fitted by benchmarks/fit_scorer.py."""
+    stored = files(__package__) / ("neighbours.json" if neighbours else "counts.json")
+    return ScorerWeights(**json.loads(stored.read_text(encoding="utf-8")))
 
 
-def boost(
-    into: Splice, found: Candidates, features: dict[str, ir.Value], log_p: ir.Value, weights: CorpusWeights
-) -> ir.Value:
-    column = np.array([[getattr(weights, name)] for name in features])
-    odds = into.call(
-        corpus.log_odds, found.length, into.op("Concat", *features.values(), axis=2), weights.bias, column
+def feature_names(neighbours: bool) -> tuple[list[str], list[str]]:
+    """Of a candidate and of a position, in the order in which `network` makes them. Order 0 is unigrams."""
+    kinds = [*NETWORK.orders, *(SHARPNESS if neighbours else ())]
+    count, expected, share = (
+        [f"{name}_{kind}" for kind in (*kinds, 0)] for name in ("count", "expected", "share")
     )
-    return into.call(corpus.boost, odds, found.share, log_p)
+    sizes = [
+        *(f"total_{kind}" for kind in (*kinds, 0)),
+        *(f"top_{kind}" for kind in kinds),
+        "match",
+        "recent",
+    ]
+    others = ["doubt", "confidence", "recent_count", "recent_id", "recent_known", *["cosine"] * neighbours]
+    return [*count, *expected, "log_p", *share, "p"], [*sizes, *others]
+
+
+def network(
+    into: Splice, found: Candidates, weights: ScorerWeights, token_counts: ir.Value, size: int
+) -> ir.Value:
+    """`token_counts` has an entry for each id, and they add up to `size`."""
+    of_candidate, of_position = feature_names(weights.uses_neighbours)
+    if odd := {*of_candidate, *of_position}.symmetric_difference(weights.hidden):
+        raise NgmError(f"the scorer's features are not those of this ngm_onnx: see {min(odd)!r}")
+    by_counts, *by_neighbours = found.sources
+    unigrams = into.op("Unsqueeze", into.op("Gather", token_counts, found.ids), [2])
+    counts = into.op("Concat", found.counts, unigrams, axis=2)
+    totals = into.op(
+        "Concat", found.totals, into.op("Max", by_counts.best, float(max(size, MAX_LENGTH))), axis=2
+    )
+    offsets = [[_PSEUDOCOUNT]] * of_candidate.index("log_p") + [[0.0]]
+    candidate = into.call(scorer.candidate_features, counts, totals, found.p, offsets)
+
+    recent, means = into.call(
+        scorer.familiarity, *into.recent_ids(MAX_LENGTH, ir.DataType.INT32), token_counts
+    )
+    tops, doubt = into.call(scorer.largest, found.counts), into.op("Sub", _LEAST_DOUBT, found.top_p)
+    sizes = into.op(
+        "Log", into.op("Add", into.op("Concat", totals, tops, by_counts.best, recent, doubt, axis=2), 1.0)
+    )
+    position = into.op(
+        "Concat", sizes, found.top_p, means, *(source.best for source in by_neighbours), axis=2
+    )
+
+    into.exposed |= {"candidate": candidate, "position": position}
+    first = (np.array([weights.hidden[name] for name in names]).T for names in (of_candidate, of_position))
+    return into.call(
+        scorer.network, candidate, position, *first, np.array(weights.bias)[:, None], [weights.output]
+    )
+
+
+def mixture(into: Splice, found: Candidates, weights: CorpusWeights) -> ir.Value:
+    (source,) = found.sources
+    share, count, sparse, purity, agreement = into.call(
+        scorer.mixture_features, source.weight, found.counts, found.totals, found.p, float(MIXTURE.followers)
+    )
+    length = into.op("Log", into.op("Max", source.best, 1.0))
+    features = {"length": length, "count": count, "sparse": sparse, "purity": purity}
+    features |= {"confidence": found.top_p, "agreement": agreement}
+    terms = into.op(
+        "Mul", into.op("Concat", *features.values(), axis=2), [[asdict(weights)[name]] for name in features]
+    )
+    return into.call(
+        scorer.mixture, into.op("Add", into.op("ReduceSum", terms, [2]), weights.bias), share, found.p
+    )

@@ -29,7 +29,7 @@ class History:
         self._build = build = Builder(decoder.model, body.graph)
         interface, has_past = decoder.interface, bool(slots) and _reads_its_past(body.graph, slots[0].like)
         attention = GroupedAttention.of(slots[0].like.writer(body.graph)) if has_past else None
-        self._encoding = encoding = _encoding(interface, attention, slots)(build, decoder, body, slots)
+        self._encoding = encoding = _encoding(interface, attention, slots)(build, decoder, slots)
         by_length = (
             ByLength(build, encoding.ones(), attention) if attention and interface.closes_gaps else None
         )

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder import flow
-from ngm_onnx.decoder.finder import Body, Decoder
+from ngm_onnx.decoder.finder import Decoder
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history.layers import Slot
@@ -29,9 +29,9 @@ _UNSTATED_VOCABULARY = 2**20
 class Ids:
     """Each id is a cell of digits, at the start of its position's row in the key's first head."""
 
-    def __init__(self, build: Builder, decoder: Decoder, body: Body, slots: list[Slot]) -> None:
+    def __init__(self, build: Builder, decoder: Decoder, slots: list[Slot]) -> None:
         self._build, self._slots, self._ids = build, slots, decoder.interface.tokens
-        self._vocabulary = _vocabulary(decoder, body)
+        self._vocabulary = vocabulary_of(decoder)
         self._size = slots[0].size if slots else history.DIGITS
         self._cell = next(n for n in range(history.DIGITS, self._size + 1) if self._size % n == 0)
         self._places = history.BASE ** np.arange(self._cell).clip(max=history.DIGITS)
@@ -89,7 +89,7 @@ class PackedIds(Ids):
 class Embeddings:
     """Consecutive columns of the embedding in each slot. Past the last one they start again, as filler."""
 
-    def __init__(self, build: Builder, decoder: Decoder, _: Body, slots: list[Slot]) -> None:
+    def __init__(self, build: Builder, decoder: Decoder, slots: list[Slot]) -> None:
         self._build, self._slots, self._width = build, slots, decoder.hidden_size
         tokens = decoder.interface.tokens
         self.new = build.cast(tokens, flow.dtype_of(tokens), slots[0].dtype) if slots else tokens
@@ -116,9 +116,9 @@ class Embeddings:
         return build.op("Reshape", build.op("Cast", rows, to=_FP32), [0, -1, size * self._width])
 
 
-def _vocabulary(decoder: Decoder, body: Body) -> int:
+def vocabulary_of(decoder: Decoder) -> int:
     """An embedding may have rows, as for images, that the logits lack."""
     sizes = [flow.static_dim(decoder.interface.logits, -1)]
     with suppress(NgmError):
-        sizes += [flow.static_dim(table, 0) for table in filter(None, [body.embedding.table])]
+        sizes += [flow.static_dim(table, 0) for table in filter(None, [decoder.bodies[0].embedding.table])]
     return max(filter(None, sizes), default=_UNSTATED_VOCABULARY)

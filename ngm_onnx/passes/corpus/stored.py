@@ -1,0 +1,23 @@
+"""Read a corpus back out of the model that holds it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ngm_onnx.corpus.retokenize import split_documents
+from ngm_onnx.corpus.tables import MAX_LENGTH, SEPARATOR
+from ngm_onnx.decoder.memory import PREFIX
+from ngm_onnx.passes.corpus.lookup import TABLE
+
+NAMES_FILE = "ngm_onnx.documents.json"
+"""Beside the configs: the names of the corpus's documents. No host needs it."""
+
+
+def stored_table(model: ir.Model, name: str) -> np.ndarray | None:
+    table = model.graph.initializers.get(PREFIX + TABLE.format(name))
+    return None if table is None or table.const_value is None else table.const_value.numpy()
+
+
+def stored_documents(model: ir.Model) -> list[np.ndarray]:
+    """Each document's ids; none if the model has no corpus."""
+    tokens = stored_table(model, "tokens")
+    return [] if tokens is None else split_documents(tokens[MAX_LENGTH:].astype(np.int32), SEPARATOR)

@@ -1,0 +1,95 @@
+"""What is added to a candidate's logit. All other logits stay as they are.
+
+For each kind of evidence, a candidate has a count c out of a total C. The model gives it probability p.
+The scorer is a small network over those: one hidden layer, the same for every candidate.
+
+The ∞-gram paper's mixture (arXiv 2401.17377), P = (1 - λ) p + λ c / C, is such a scorer too:
+
+    softplus(log(λ / (1 - λ)) + log(c / C) - log p)
+
+C also counts the candidates, O the kinds of evidence, and X the features.
+"""
+
+from onnxscript import BOOL, FLOAT, INT32, script
+from onnxscript import opset18 as op
+
+LEAST_PROBABILITY = 1e-35
+"""Lower ones count as this. So a boost is finite, and a token that the model masks stays masked."""
+
+
+@script()
+def model_view(logits_BSV: FLOAT, candidate_BSC: INT32) -> tuple[FLOAT, FLOAT]:
+    """p of the candidates, and of the model's own favourite."""
+    p_BSV = op.Softmax(logits_BSV, axis=2)
+    p_BSC = op.Max(op.GatherElements(p_BSV, candidate_BSC, axis=2), LEAST_PROBABILITY)
+    return op.Unsqueeze(p_BSC, [2]), op.Unsqueeze(op.ReduceMax(p_BSV, [2]), [2])
+
+
+@script()
+def candidate_features(count_BSOC: FLOAT, total_BSO1: FLOAT, p_BS1C: FLOAT, offsets_X1: FLOAT) -> FLOAT:
+    """The logs of c, of the count C * p that the model expects, and of p; then c / C, and p."""
+    logs_BSXC = op.Log(op.Concat(count_BSOC, total_BSO1 * p_BS1C, p_BS1C, axis=2) + offsets_X1)
+    return op.Concat(logs_BSXC, count_BSOC / (total_BSO1 + 0.5), p_BS1C, axis=2)
+
+
+@script()
+def familiarity(ids_BSW: INT32, seen_BSW: BOOL, token_counts_V: FLOAT) -> tuple[FLOAT, FLOAT]:
+    """How many recent tokens there are; and of those, the means of their log count in the corpus, of
+    their log id, which stands in for their general rarity, and of whether the corpus has them at all."""
+    seen_BS1W = op.Unsqueeze(op.Cast(seen_BSW, to=FLOAT.dtype), [2])
+    ids_BS1W = op.Unsqueeze(ids_BSW, [2])
+    count_BS1W = op.Gather(token_counts_V, ids_BS1W)
+    logs_BS2W = op.Log(op.Concat(count_BS1W, op.Cast(ids_BS1W, to=FLOAT.dtype), axis=2) + 1.0)
+    sums_BS31 = op.ReduceSum(op.Concat(logs_BS2W, op.Min(count_BS1W, 1.0), axis=2) * seen_BS1W, [3])
+    recent_BS11 = op.ReduceSum(seen_BS1W, [3])
+    return recent_BS11, sums_BS31 / op.Max(recent_BS11, 1.0)
+
+
+@script()
+def largest(count_BSOC: FLOAT) -> FLOAT:
+    return op.ReduceMax(count_BSOC, [3])
+
+
+@script()
+def network(
+    candidate_BSXC: FLOAT,
+    position_BSY1: FLOAT,
+    first_HX: FLOAT,
+    first_HY: FLOAT,
+    bias_H1: FLOAT,
+    last_1H: FLOAT,
+) -> FLOAT:
+    return last_1H @ op.Relu(first_HX @ candidate_BSXC + (first_HY @ position_BSY1 + bias_H1))
+
+
+@script()
+def presence(count_BSOC: FLOAT) -> FLOAT:
+    """0 for a slot's filler, which nothing speaks for, and 1 from one occurrence on."""
+    return op.Min(op.ReduceSum(count_BSOC, [2]), 1.0)
+
+
+@script()
+def mixture_features(
+    weight_BS1C: FLOAT, count_BS1C: FLOAT, total_BS11: FLOAT, p_BS1C: FLOAT, most_read: FLOAT
+) -> tuple[FLOAT, FLOAT, FLOAT, FLOAT, FLOAT]:
+    """c / C; then the log of C, whether one token alone follows, the purity, and the agreement."""
+    some_BS11 = op.Max(total_BS11, 1.0)
+    share_BS1C = count_BS1C / some_BS11
+    squares_BS11 = op.ReduceSum(weight_BS1C * share_BS1C, [3]) / some_BS11
+    sparse_BS11 = op.Cast(squares_BS11 > 0.99, to=FLOAT.dtype)
+    purity_BS11 = squares_BS11 * op.Log(op.Min(some_BS11, most_read))
+    return (
+        share_BS1C,
+        op.Log(some_BS11),
+        sparse_BS11,
+        purity_BS11,
+        op.ReduceSum(weight_BS1C * p_BS1C, [3]) / some_BS11,
+    )
+
+
+@script()
+def mixture(log_odds_BS11: FLOAT, share_BS1C: FLOAT, p_BS1C: FLOAT) -> FLOAT:
+    """The softplus is spelled out, since DirectML lacks it at recent opsets."""
+    x_BS1C = log_odds_BS11 + op.Log(op.Max(share_BS1C, LEAST_PROBABILITY)) - op.Log(p_BS1C)
+    above_BS1C = op.Relu(x_BS1C)
+    return above_BS1C + op.Log(op.Exp(x_BS1C - above_BS1C * 2.0) + 1.0)
