@@ -1,18 +1,20 @@
-"""Fit the scorer's default weights: python benchmarks/fit_scorer.py DATA WORK MODEL... [--neighbours]
+"""Fit the scorer's default weights: python benchmarks/fit_scorer.py DATA WORK MODEL...
 
 Each model meets four domains, at corpus sizes from 400 tokens to the whole. With each corpus it reads:
 text of the same domain; text of the others; sentences of the corpus itself; and such sentences after a
 prompt that has stated them otherwise. The earnings calls and the judged texts are never seen.
-It writes the weights into the package. See docs/benchmarks.md.
+It writes the weights with and without neighbours into the package. See docs/benchmarks.md.
 """
 
-import argparse
 import json
 import pickle
 import re
+import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -30,17 +32,19 @@ from ngm_onnx.passes.corpus import scorer
 from ngm_onnx.pipeline.keys import keys_of
 
 FITTED = ("gsm8k", "wikitext", "other-python", "clinical")
-RELATED_TOKENS = {400: 1200, 4_000: 1800, 30_000: 3000, None: 14_000}
+RELATED_TOKENS = {400: 1200, 4_000: 1800, 30_000: 3000, None: 18_000}
 """By the corpus's size; None is the whole."""
-UNRELATED_SHARE, RECITED_SHARE = 0.4, 0.03
+UNRELATED_SHARE, RECITED_SHARE = 0.45, 0.02
+REPEATS = {"related": 1, "unrelated": 1, "recited": 1}
 HIDDEN_UNITS, STEPS, RATE = 32, 5000, 4e-3
 
 
+def all_names(neighbours: bool) -> list[str]:
+    return [name for some in scorer.feature_names(neighbours) for name in some]
+
+
 def untrained(neighbours: bool) -> ScorerWeights:
-    rng, names = (
-        np.random.default_rng(0),
-        [name for some in scorer.feature_names(neighbours) for name in some],
-    )
+    rng, names = np.random.default_rng(0), all_names(neighbours)
     hidden = {name: rng.normal(0, 0.05, HIDDEN_UNITS).tolist() for name in names}
     return ScorerWeights(hidden, [0.0] * HIDDEN_UNITS, rng.normal(0, 0.02, HIDDEN_UNITS).tolist())
 
@@ -71,10 +75,10 @@ def counted_from(seen: Evidence, first: int) -> Evidence:
 
 
 def gather(
-    model: Path, name: str, domains: dict[str, Domain], size: int | None, neighbours: bool
-) -> list[Evidence]:
+    model: Path, name: str, domains: dict[str, Domain], size: int | None, neighbours: bool, share: float
+) -> dict[str, list[Evidence]]:
     seed = len(name) + len(model.name) + (size or 0)
-    rng, tokens = np.random.default_rng(seed), RELATED_TOKENS[size]
+    rng, tokens = np.random.default_rng(seed), int(RELATED_TOKENS[size] * share)
     with ExitStack() as temporary:
         index = Index(domains[name].index(model))
         if size:
@@ -83,50 +87,66 @@ def gather(
             )
         keys = keys_of(ModelFiles.find(model), index, index.path) if neighbours else None
         observer = Observer(model, None, CorpusPass(index, untrained(neighbours), keys))
-        windows = []
+        seen, overlap = defaultdict(list), Overlap(index)
         for other in FITTED:
             count = tokens if other == name else int(tokens * UNRELATED_SHARE / (len(FITTED) - 1))
             options = {"window": 512 if count > 2000 else 200, "max_tokens": count, "seed": seed}
-            windows += sample_windows(
-                model, domains[other].fit, None, corpora=[Overlap(index)], **options
-            ).windows
+            windows = sample_windows(model, domains[other].fit, None, corpora=[overlap], **options).windows
+            seen["related" if other == name else "unrelated"] += map(observer.observe, windows)
         recited = [
             counted_from(observer.observe(ids), first)
-            for ids, first in recitals(index, tokens * RECITED_SHARE + 100 * (size == 400), rng)
+            for ids, first in recitals(index, max(tokens * RECITED_SHARE, 120), rng)
         ]
-        return [
-            *map(observer.observe, windows),
-            *(Evidence.join(recited[at::4]) for at in range(min(len(recited), 4))),
-        ]
+        return seen | {"recited": [Evidence.join(recited)] if recited else []}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument(
-        "models", type=Path, nargs="+", help="with --neighbours, whole corpora go through the first"
+def without_neighbours(seen: Evidence) -> Evidence:
+    """What the same window would have shown with counts alone."""
+    names, wider = all_names(False), all_names(True)
+    features = seen.features[:, [wider.index(name) for name in names]]
+    kept = features[:, [names.index(f"share_{order}") for order in scorer.NETWORK.orders]].any(1)
+    return Evidence(
+        features[kept],
+        np.ones(kept.sum(), np.float32),
+        seen.p[kept],
+        seen.wanted[kept],
+        seen.position[kept],
+        seen.base_losses,
     )
-    parser.add_argument("--neighbours", action="store_true")
-    args = parser.parse_args()
-    domains, windows = prepare(args.data, args.work), []
-    for model in args.models:
-        for name in FITTED:
-            for size in RELATED_TOKENS:
-                is_slow = args.neighbours and (size or 10**9) > 4000
-                if is_slow and (size is None) != (model == args.models[0] and name != "other-python"):
-                    continue
-                saved = args.work / f"evidence-{model.name}-{name}-{size}-{args.neighbours}.pickle"
-                if not saved.exists():
-                    saved.write_bytes(pickle.dumps(gather(model, name, domains, size, args.neighbours)))
-                windows += pickle.loads(saved.read_bytes())
-    fitted, validation = [w for at, w in enumerate(windows) if at % 16], Evidence.join(windows[::16])
-    weights = fitting.fit(untrained(args.neighbours), fitted, validation, STEPS, RATE, decay=0.01)
-    stored = Path(scorer.__file__).with_name("neighbours.json" if args.neighbours else "counts.json")
-    stored.write_text(re.sub(r"(\], |\{)", "\\1\n", json.dumps(asdict(weights))).replace(" \n", "\n") + "\n")
-    gain = (fitting.losses(validation, weights) - validation.base_losses).mean()
-    print(f"{sum(len(w.base_losses) for w in windows):,} tokens; validation: {np.expm1(gain):+.1%}")
+
+
+def fit(windows: dict[str, list[Evidence]], neighbours: bool) -> None:
+    validation = Evidence.join([window for some in windows.values() for window in some[::20]])
+    fitted = [
+        w
+        for kind, some in windows.items()
+        for at, w in enumerate(some)
+        if at % 20
+        for _ in range(REPEATS[kind])
+    ]
+    weights = fitting.fit(untrained(neighbours), fitted, validation, STEPS, RATE, decay=0.01)
+    stored = Path(scorer.__file__).with_name("neighbours.json" if neighbours else "counts.json")
+    stored.write_text(json.dumps(asdict(weights)).replace("], ", "],\n") + "\n")
+    print(f"{stored.name}: {sum(len(w.base_losses) for some in windows.values() for w in some):,} tokens")
+
+
+def main(data: Path, work: Path, *models: Path) -> None:
+    """Neighbours take a pass over the corpus. So only the first model has them for large ones."""
+    domains, by_counts, by_neighbours = prepare(data, work), defaultdict(list), defaultdict(list)
+    for model, name, size in product(models, FITTED, RELATED_TOKENS):
+        is_first = model == models[0]
+        neighbours = size <= 4000 if size else is_first and name != "other-python"
+        saved = work / f"evidence-{model.name}-{name}-{size}.pickle"
+        if not saved.exists():
+            saved.write_bytes(
+                pickle.dumps(gather(model, name, domains, size, neighbours, 1 if is_first else 0.5))
+            )
+        for kind, windows in pickle.loads(saved.read_bytes()).items():
+            by_counts[kind] += map(without_neighbours, windows) if neighbours else windows
+            by_neighbours[kind] += windows * neighbours
+    fit(by_counts, neighbours=False)
+    fit(by_neighbours, neighbours=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(Path, sys.argv[1:]))

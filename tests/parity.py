@@ -31,6 +31,15 @@ def transformed(source, folder, **settings):
     return Path(ngm_onnx.transform(source, output, **NGM | settings).model)
 
 
+def with_each_corpus(source, folder, kind):
+    """The path of `source` with both memories, and a scorer of this kind: network, neighbours or mixture."""
+    documents = [("text", np.random.default_rng(0).zipf(1.3, 5000) % 500)]
+    index = ngm_onnx.build_index_from_ids(documents, source, folder / "index")
+    recipe = ngm_onnx.Recipe(corpus=ngm_onnx.CorpusWeights() if kind == "mixture" else None)
+    options = {"corpus": index.path, "recipe": recipe, "neighbours": kind == "neighbours"}
+    return ngm_onnx.transform(source, folder / "ngm", **options).model
+
+
 def without_rounded_activations(arch, source, folder):
     """A quantised file with NGM, and the PyTorch model that computes the same to fp32 precision."""
     path = transformed(source, folder)

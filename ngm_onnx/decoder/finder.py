@@ -98,7 +98,9 @@ def well_formed() -> AbstractContextManager[None]:
 
 def _shows_memory(interface: Interface, graph: ir.Graph) -> bool:
     """With our names and metadata gone: scattered logits, or a last cache tensor that holds raw tokens."""
-    if flow.operators([branches.output_in(graph, interface.logits)]) == {"ScatterElements"}:
+    logits = branches.output_in(graph, interface.logits)
+    node = logits.producer()
+    if "ScatterElements" in flow.operators([logits, *filter(None, node.inputs if node else ())]):
         return True
     last = (branches.output_in(graph, state.present) for state in interface.states[-1:])
     return any(flow.operators(flow.upstream(value)).isdisjoint(PROJECTIONS) for value in last)

@@ -129,18 +129,13 @@ class Generator:
         return Sources(self.runner.files)
 
     def _strength_input(self, strength: float | None) -> dict[str, np.ndarray]:
-        """Where there is such an input it is always given, since a captured step reads only bound ones."""
-        if self.runner.strength is not None:
-            return {
-                STRENGTH: np.array(
-                    self.runner.strength if strength is None else checked_strength(strength), np.float32
-                )
-            }
-        if strength is not None:
+        if strength is None:
+            return {}
+        if self.runner.strength is None:
             raise NgmError(
                 "--strength needs a model with a corpus, transformed by this release or a later one"
             )
-        return {}
+        return {STRENGTH: np.array(checked_strength(strength), np.float32)}
 
     def _start(self, capacity: int, batch: int = 1) -> Decoding:
         decoding = self.runner.start(capacity, batch)
@@ -260,6 +255,7 @@ class _Row:
 def _open_strength(model: ir.Model) -> None:
     """Make the corpus's strength an input, in memory, as `transform --adjustable` does in the file."""
     if (strength := model.graph.initializers.get(STRENGTH)) is not None and not strength.is_graph_input():
+        strength.type, strength.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([])
         model.graph.inputs.append(strength)
 
 

@@ -33,7 +33,7 @@ def mix(
     tables, settings = _stored(model)
     log_p = log_softmax(np.asarray(base_logits, np.float64), axis=-1)
     for t in range(len(ids)):
-        recent, p = ids[: t + 1][::-1][:_WINDOW], np.maximum(np.exp(log_p[t]), 1e-35)
+        recent, p = ids[: t + 1][::-1][:64], np.maximum(np.exp(log_p[t]), 1e-35)
         if "scorer" in settings:
             state = states[t] if states is not None and settings["neighbours"] else None
             boosts = _network(tables, settings["scorer"], recent, p, state)
@@ -56,7 +56,7 @@ def _matches(tokens: np.ndarray, recent: np.ndarray) -> list[np.ndarray]:
     """For each length from 1 to the longest that occurs, where the context's followers stand."""
     found, places = [], np.flatnonzero(tokens == recent[0]) + 1
     places = places[tokens[places] != _SEPARATOR]
-    for length, token in enumerate(recent, 1):
+    for length, token in enumerate(recent[:_WINDOW], 1):
         if not len(places := places[tokens[places - length] == token]):
             break
         found.append(places)
@@ -72,21 +72,27 @@ def _network(
 ) -> dict[int, float]:
     tokens, unigrams = tables["tokens"], tables["unigrams"]
     matches = _matches(tokens, recent)
-    lengths = {"1": 1, "2": 2, "3": 3, "4": 4, "long": max(len(matches), 5)}
+    lengths = {"1": 1, "2": 2, "3": 3, "4": 4, "6": 6, "long": max(len(matches), 8)}
     evidence = {
         kind: _count(tokens[matches[n - 1]].tolist() if n <= len(matches) else [])
         for kind, n in lengths.items()
     }
     own_counts = np.array([unigrams[token] if token < len(unigrams) else 0 for token in recent])
+    ratios = np.log((own_counts + 0.3) / (0.1 * unigrams.sum() / (recent + 10) + 0.3))
     position = {
         "match": np.log1p(len(matches)),
         "recent": np.log1p(len(recent)),
         "confidence": p.max(),
         "doubt": np.log(1.001 - p.max()),
         "recent_count": np.log1p(own_counts).mean(),
-        "recent_id": np.log1p(recent).mean(),
+        "recent_commoner": ratios.clip(0).mean(),
+        "recent_rarer": (-ratios).clip(0).mean(),
         "recent_known": np.mean(own_counts > 0),
     }
+    for kind, (counts, total) in evidence.items():
+        position[f"agreement_{kind}"] = sum(count * p[token] for token, count in counts.items()) / (
+            total + 0.5
+        )
     if state is not None:
         near, position["cosine"] = _neighbours(tables, state)
         evidence |= near

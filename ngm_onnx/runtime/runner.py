@@ -37,9 +37,6 @@ class Runner:
         loaded = self.files.load()
         if edit:
             edit(loaded)
-        adjustable = [value.const_value for value in loaded.graph.inputs if value.name == STRENGTH]
-        self.strength = float(adjustable[0].numpy()) if adjustable and adjustable[0] else None
-        """The corpus's own, if it is an input."""
         with well_formed():
             interface = Interface.of(loaded.graph)
             self.vocab_size = flow.static_dim(interface.logits, -1)
@@ -56,6 +53,8 @@ class Runner:
         self.gives_all_logits = self.selects_positions or not last_only
         self.can_split = bool(self.layout.tensors) and self.layout.can_rewind and not self.mixes_tokens
         """Whether a sequence can be cut into steps anywhere, and taken back, with the same result."""
+        self.strength = _require_strength(loaded.graph)
+        """The corpus's own, if it is an input."""
         self.session = self._open(loaded, options)
         self.captures = device != "cpu" and captures_graphs(self.session, device)
         """Whether short steps are captured once on the GPU, and then replayed."""
@@ -66,6 +65,15 @@ class Runner:
 
     def _open(self, model: ir.Model, options: ort.SessionOptions | None) -> ort.InferenceSession:
         return open_session(model, self.device, options, capture=self.can_capture and self.device != "cpu")
+
+
+def _require_strength(graph: ir.Graph) -> float | None:
+    """Take an adjustable strength's default out of the graph, since an optional input cannot be bound."""
+    strength = graph.initializers.get(STRENGTH)
+    if strength is None or strength.const_value is None or not strength.is_graph_input():
+        return None
+    del graph.initializers[STRENGTH]
+    return float(strength.const_value.numpy())
 
 
 class Decoding:
@@ -102,6 +110,8 @@ class Decoding:
             tokens = self._seen = np.concatenate([earlier, tokens], axis=1)
             positions = positions + past
         feeds = runner.feeds(tokens, self._mask[:, :total]) | self.inputs
+        if runner.strength is not None:
+            feeds.setdefault(STRENGTH, np.array(runner.strength, np.float32))
         if runner.selects_positions:
             feeds[head.POSITIONS] = (
                 positions if batch == 1 else positions + tokens.shape[1] * np.arange(batch)[:, None]

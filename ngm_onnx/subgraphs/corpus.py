@@ -21,14 +21,14 @@ def context(ids_BSW: INT32, seen_BSW: BOOL) -> FLOAT:
 
 
 @script()
-def descend(context_BSW1: FLOAT, node_BS: INT32, keys_NWF: FLOAT, halving_1W: FLOAT, fanout: INT32) -> INT32:
+def descend(context_BSW1: FLOAT, node_BS: INT32, keys_NWF: FLOAT, halving_W1: FLOAT, fanout: INT32) -> INT32:
     """The child to go to: the number of a node's keys that sort after the context.
 
     Each weight is larger than all later ones together, so the first token that differs decides.
     """
     sign_BSWF = op.Clip(op.Gather(keys_NWF, node_BS) - context_BSW1, -1.0, 1.0)
-    after_BS1F = op.Clip(halving_1W @ sign_BSWF, 0.0, 1.0)
-    return node_BS * fanout + op.Cast(op.ReduceSum(after_BS1F, [2, 3], keepdims=0), to=INT32.dtype)
+    after_BSF1 = op.Clip(op.Transpose(sign_BSWF, perm=[0, 1, 3, 2]) @ halving_W1, 0.0, 1.0)
+    return node_BS * fanout + op.Cast(op.ReduceSum(after_BSF1, [2, 3], keepdims=0), to=INT32.dtype)
 
 
 @script()

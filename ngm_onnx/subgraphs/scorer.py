@@ -33,16 +33,36 @@ def candidate_features(count_BSOC: FLOAT, total_BSO1: FLOAT, p_BS1C: FLOAT, offs
 
 
 @script()
-def familiarity(ids_BSW: INT32, seen_BSW: BOOL, token_counts_V: FLOAT) -> tuple[FLOAT, FLOAT]:
-    """How many recent tokens there are; and of those, the means of their log count in the corpus, of
-    their log id, which stands in for their general rarity, and of whether the corpus has them at all."""
-    seen_BS1W = op.Unsqueeze(op.Cast(seen_BSW, to=FLOAT.dtype), [2])
-    ids_BS1W = op.Unsqueeze(ids_BSW, [2])
-    count_BS1W = op.Gather(token_counts_V, ids_BS1W)
-    logs_BS2W = op.Log(op.Concat(count_BS1W, op.Cast(ids_BS1W, to=FLOAT.dtype), axis=2) + 1.0)
-    sums_BS31 = op.ReduceSum(op.Concat(logs_BS2W, op.Min(count_BS1W, 1.0), axis=2) * seen_BS1W, [3])
-    recent_BS11 = op.ReduceSum(seen_BS1W, [3])
-    return recent_BS11, sums_BS31 / op.Max(recent_BS11, 1.0)
+def token_traits(count_V: FLOAT, size: FLOAT, vocabulary: FLOAT) -> FLOAT:
+    """For each id: 1; its log count in the corpus; whether it is there at all; and by how much it is
+    commoner, or rarer, than Zipf's law would have it. A runtime works this out as it loads."""
+    count_V1 = op.Unsqueeze(count_V, [1])
+    usual_V1 = size * 0.1 / op.Unsqueeze(op.Range(0.0, vocabulary, 1.0) + 10.0, [1])
+    ratio_V1 = op.Log((count_V1 + 0.3) / (usual_V1 + 0.3))
+    known_V1 = op.Min(count_V1, 1.0)
+    return op.Concat(
+        op.Max(known_V1, 1.0),
+        op.Log(count_V1 + 1.0),
+        known_V1,
+        op.Relu(ratio_V1),
+        op.Relu(0.0 - ratio_V1),
+        axis=1,
+    )
+
+
+@script()
+def familiarity(ids_BSW: INT32, seen_BSW: BOOL, traits_VX: FLOAT) -> tuple[FLOAT, FLOAT]:
+    """How many recent tokens there are, and the means of their traits: is this text like the corpus?"""
+    sums_BS1X = op.Unsqueeze(op.Cast(seen_BSW, to=FLOAT.dtype), [2]) @ op.Gather(traits_VX, ids_BSW)
+    recent_BS11 = op.Gather(sums_BS1X, [0], axis=3)
+    means_BS1X = op.Gather(sums_BS1X, [1, 2, 3, 4], axis=3) / op.Max(recent_BS11, 1.0)
+    return recent_BS11, op.Reshape(means_BS1X, [0, 0, -1, 1])
+
+
+@script()
+def agreement(weight_BSOM: FLOAT, total_BSO1: FLOAT, p_BS1M: FLOAT) -> FLOAT:
+    """The mean p of each order's followers."""
+    return (weight_BSOM @ op.Reshape(p_BS1M, [0, 0, -1, 1])) / (total_BSO1 + 0.5)
 
 
 @script()
@@ -54,12 +74,15 @@ def largest(count_BSOC: FLOAT) -> FLOAT:
 def network(
     candidate_BSXC: FLOAT,
     position_BSY1: FLOAT,
-    first_HX: FLOAT,
-    first_HY: FLOAT,
-    bias_H1: FLOAT,
-    last_1H: FLOAT,
+    first_XH: FLOAT,
+    first_YH: FLOAT,
+    bias_H: FLOAT,
+    last_H1: FLOAT,
 ) -> FLOAT:
-    return last_1H @ op.Relu(first_HX @ candidate_BSXC + (first_HY @ position_BSY1 + bias_H1))
+    """Weights stand on the right. On the left, CUDA would upload a list of pointers at each step."""
+    shared_BS1H = op.Reshape(position_BSY1, [0, 0, 1, -1]) @ first_YH + bias_H
+    hidden_BSCH = op.Relu(op.Transpose(candidate_BSXC, perm=[0, 1, 3, 2]) @ first_XH + shared_BS1H)
+    return op.Reshape(hidden_BSCH @ last_H1, [0, 0, 1, -1])
 
 
 @script()

@@ -93,3 +93,25 @@ def genai_draft(folder, ids, steps):
         generator.generate_next_token()
         outputs.append(generator.get_output("logits")[0].copy())
     return generator.get_sequence(0).tolist(), outputs, generator.get_speculative_stats()
+
+
+def genai_strengths(folder, ids, strengths, scratch):
+    """The logits after `ids` at each strength; None keeps the model's own."""
+    import onnxruntime
+    import onnxruntime_genai as og
+
+    model, seen = og.Model(str(folder)), []
+    adapters = og.Adapters(model)
+    for strength in strengths:
+        generator = og.Generator(model, og.GeneratorParams(model))
+        if strength is not None:
+            adapter, path = onnxruntime.AdapterFormat(), str(scratch / f"{strength}.onnx_adapter")
+            adapter.set_parameters(
+                {"ngm_onnx.strength": onnxruntime.OrtValue.ortvalue_from_numpy(np.array([strength], "f"))}
+            )
+            adapter.export_adapter(path)
+            adapters.load(path, str(strength))
+            generator.set_active_adapter(adapters, str(strength))
+        generator.append_tokens(ids)
+        seen.append(generator.get_logits()[0, -1].copy())
+    return seen

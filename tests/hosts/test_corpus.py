@@ -47,3 +47,12 @@ def test_genai(app, with_corpus, shared):
 def test_transformers_js(generate, with_corpus):
     done = with_corpus("transformers-js")
     check(done, generate(done.folder, ROWS, dtype="fp32"))
+
+
+def test_genai_sets_the_strength_through_an_adapter(app, zoo, tmp_path):
+    model = zoo.model("llama", "genai-fp32")
+    index = ngm_onnx.build_index_from_ids([("a", IDS * 2)], model, tmp_path / "index")
+    done = ngm_onnx.transform(model, tmp_path / "out", corpus=index.path, adjustable=True, **NGM)
+    off, half, whole = app(apps.genai_strengths, done.folder, ROWS[0], [0, 0.5, None], tmp_path)
+    check(done, [(ROWS[0], whole)])
+    np.testing.assert_allclose([off, half], [expected("llama", ROWS[0])[0, -1], (off + whole) / 2], atol=FP32)

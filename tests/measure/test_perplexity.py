@@ -12,6 +12,7 @@ from ngm_onnx.cli import main
 from ngm_onnx.measure import scoring
 from ngm_onnx.measure.windows import halves, sample_windows
 from tests import parity
+from tests.driver import Driver
 from tests.measure import texts
 
 
@@ -119,3 +120,22 @@ def test_refusals(model, text, zoo, tmp_path):
         ngm_onnx.evaluate(zoo.model("llama", "genai-embeds"), text)
     with pytest.raises(SystemExit, match="2"):
         main(["eval", str(model), "--text", str(text), "--limit", "3"])
+
+
+def test_top1_and_whole_lines(zoo, tmp_path):
+    """The corpus is trusted blindly, and holds three of the text's five lines, each under the one before."""
+    (tmp_path / "corpus.txt").write_text("start\nalpha one\n  beta two\ngamma three\ndelta four and more\n")
+    text = "start\nalpha one\n  beta two\ngamma three\ndelta four\n\n  \nzeta five\nunfinished"
+    (tmp_path / "text.txt").write_text(text)
+    certain = ngm_onnx.Recipe(None, ngm_onnx.CorpusWeights(bias=20))
+    model = ngm_onnx.transform(
+        zoo.model("llama"), tmp_path / "out", corpus=tmp_path / "corpus.txt", recipe=certain
+    )
+    found = ngm_onnx.evaluate(model.folder, tmp_path / "text.txt", lines=True)
+    assert (found.lines, found.exact_lines, found.base_exact_lines) == (5, 0.6, 0)
+    ids = np.array(ngm_onnx.Generator(model.folder).chat.encode(text, raw=True))
+    right = [
+        Driver(path).logits([ids])[0, :-1].argmax(1) == ids[1:] for path in (model.model, zoo.model("llama"))
+    ]
+    assert [found.top1, found.base_top1] == np.mean(right, axis=1).tolist()
+    assert found.top1_difference.low < found.top1 - found.base_top1 < found.top1_difference.high

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -7,10 +8,13 @@ import pytest
 import ngm_onnx
 from ngm_onnx import NgmError, NgmSettings, Recipe, Runner
 from ngm_onnx.cli import main
+from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import Scorer
+from ngm_onnx.measure.tune.corpus import hold_out
 from ngm_onnx.measure.tune.search import best_sum
 from ngm_onnx.measure.windows import halves, sample_windows
+from ngm_onnx.pipeline.keys import keys_of
 from tests import parity
 from tests.measure import texts
 
@@ -138,3 +142,40 @@ def test_refusals(model, index, zoo, tmp_path):
         ngm_onnx.tune(zoo.model("llama"), text, corpus=index)
     with pytest.raises(NgmError, match="nothing to tune"):
         ngm_onnx.tune(model, text, ngm=False)
+
+
+@pytest.mark.parametrize("neighbours", [False, True])
+def test_with_no_text_it_holds_out_a_part_of_the_corpus(model, tmp_path, neighbours):
+    corpus, recipe = texts.write(tmp_path / "corpus.jsonl", phrases(1, 100)), tmp_path / "recipe.toml"
+    words = ["tune", model, "--corpus", corpus, "--no-ngm", "-o", recipe] + ["--neighbours"] * neighbours
+    assert main([*map(str, words)]) == 0
+    assert Recipe.read(recipe).corpus.uses_neighbours == neighbours
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["corpus.jsonl", "recipe.toml"]
+    new = texts.write(tmp_path / "new.jsonl", phrases(2, 16))
+    tuned, default = (
+        ngm_onnx.evaluate(
+            ngm_onnx.transform(model, tmp_path / name, corpus=corpus, **options).folder, new
+        ).perplexity
+        for name, options in (
+            ("tuned", {"recipe": recipe}),
+            ("default", {"ngm": False, "neighbours": neighbours}),
+        )
+    )
+    assert tuned < 0.9 * default
+
+
+def test_what_is_held_out_is_in_neither_the_rest_nor_its_keys(model, index, tmp_path):
+    whole = ngm_onnx.Index(index)
+    keys = keys_of(ModelFiles.find(model), whole, tmp_path)
+    with ExitStack() as temporary:
+        held, rest, kept = hold_out(whole, keys, 200, 0, temporary)
+        assert 100 < sum(map(len, held)) == whole.num_tokens - rest.num_tokens <= 200
+        assert not any(rest.count(ids) for ids in held if len(ids) > 40)
+        before = {
+            (key.tobytes(), token)
+            for key, token in zip(keys.keys, whole.tokens()[keys.positions], strict=True)
+        }
+        assert {
+            (key.tobytes(), token)
+            for key, token in zip(kept.keys, rest.tokens()[kept.positions], strict=True)
+        } < before

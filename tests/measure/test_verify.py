@@ -259,3 +259,48 @@ class _MixesPositions(ngm_onnx.SplicePass):
 def test_a_pass_that_needs_the_logits_of_other_positions_fails(make):
     found = ngm_onnx.verify(make(form="optimum-nocache", passes=[_MixesPositions()]), runtimes=["cpu"])
     assert "computed alone, the last logits are off" in found.failures[0]
+
+
+def _rewriting(table, change):
+    def mutate(model):
+        value = model.graph.initializers[PREFIX + "corpus/" + table]
+        value.const_value = ir.tensor(change(value.const_value.numpy().copy()), name=value.name)
+
+    return mutate
+
+
+def _scaling(script, factor):
+    def mutate(model):
+        value = [node for node in model.graph if f"/{script}/" in node.name][-1].outputs[0]
+        value.dtype = ir.DataType.FLOAT
+        _reroute(model, value, "Mul", factor)
+
+    return mutate
+
+
+def other_recorded_weights(model):
+    record = json.loads(model.metadata_props[METADATA_KEY])
+    hidden = record["corpus"]["scorer"]["hidden"]
+    hidden["count_1"], hidden["count_2"] = hidden["count_2"], hidden["count_1"]
+    model.metadata_props[METADATA_KEY] = json.dumps(record)
+
+
+@pytest.mark.parametrize(
+    "mutate",
+    [
+        other_recorded_weights,
+        _scaling("network", 0.98),
+        _scaling("agreement", 0),
+        _scaling("familiarity", 0.9),
+        _scaling("nearest_keys", 0.9),
+        _rewriting("summary_of", np.zeros_like),
+        _rewriting("blocks", lambda blocks: np.roll(blocks, 1, axis=0)),
+        _rewriting("token_counts", lambda counts: 2 * counts),
+    ],
+    ids=range(8),
+)
+def test_a_wrong_scorer_or_table_fails(zoo, make, tmp_path, mutate):
+    documents = [("text", np.random.default_rng(0).zipf(1.5, 2000) % 500)]
+    index = ngm_onnx.build_index_from_ids(documents, zoo.checkpoint("llama"), tmp_path / "zipf").path
+    found = ngm_onnx.verify(make(mutate=mutate, corpus=index, ngm=False, neighbours=True), runtimes=["cpu"])
+    assert len([line for line in found.failures if "the corpus mixture" in line]) == 4

@@ -11,6 +11,7 @@ import torch
 import ngm_onnx
 from ngm_onnx import CorpusWeights, NgmError, NgmSettings, Recipe
 from ngm_onnx.measure import reference
+from ngm_onnx.passes.corpus.scorer import default_weights
 from tests.decoder.test_damage import damaged
 from tests.parity import IDS, assert_parity_however_fed, expected
 
@@ -32,7 +33,9 @@ def test_the_shipped_recipes(name, settings):
     assert Recipe.read(EXAMPLES / f"{name}.toml") == Recipe(NgmSettings(**settings))
 
 
-@pytest.mark.parametrize("recipe", [Recipe(), FULL, Recipe(None, CorpusWeights())])
+@pytest.mark.parametrize(
+    "recipe", [Recipe(), FULL, Recipe(None, CorpusWeights()), Recipe(corpus=default_weights(neighbours=True))]
+)
 @pytest.mark.parametrize("saved", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}])
 def test_a_recipe_reads_back_however_it_was_saved(tmp_path, recipe, saved):
     (tmp_path / "r.toml").write_text(
@@ -58,12 +61,14 @@ def test_options_override_a_recipe(zoo, tmp_path):
         (b"[ngm]\nscale 1\n", "line 2"),
         (b"[ngm]\nlayers = 1", "list of one or more whole numbers"),
         (b"[ngm]\nscale = '1'", "finite number"),
-        (b"format = 2", "format 2"),
+        (b"format = 3", "format 3"),
+        (b"[scorer]\nbias = [1]", "lacks a key"),
+        (b"[scorer]\nbias = [1]\noutput = [1]\nhidden = {p = [1, 2]}", "p must be a list"),
         ("[ngm]".encode("utf-16"), "save it as UTF-8"),
         (b"#" * 70_000, "at most 65,536 bytes"),
         (b"\n", "is empty"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_recipe_is_named_with_the_place(tmp_path, content, reason):
     (tmp_path / "r.toml").write_bytes(content)

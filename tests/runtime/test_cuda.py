@@ -7,12 +7,12 @@ import platform
 import shutil
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import ngm_onnx
 from ngm_onnx.cli import main
 from ngm_onnx.runtime import providers
+from tests.parity import with_each_corpus
 from tests.runtime import idle_cuda
 
 needs_stand_ins = pytest.mark.skipif(
@@ -21,14 +21,11 @@ needs_stand_ins = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(params=["ngm", "corpus"])
+@pytest.fixture(params=["ngm", "network", "neighbours", "mixture"])
 def make(request, zoo, tmp_path):
-    options = {}
-    if request.param == "corpus":
-        documents = [("text", np.random.default_rng(0).integers(3, 40, 5000))]
-        index = ngm_onnx.build_index_from_ids(documents, zoo.checkpoint("llama"), tmp_path / "index")
-        options = {"corpus": index.path}
-    return lambda form: ngm_onnx.transform(zoo.model("llama", form), tmp_path / "ngm", **options).model
+    if request.param == "ngm":
+        return lambda form: ngm_onnx.transform(zoo.model("llama", form), tmp_path / "ngm").model
+    return lambda form: with_each_corpus(zoo.model("llama", form), tmp_path, request.param)
 
 
 def placement(path):
@@ -72,10 +69,10 @@ def test_a_fault_would_show(zoo, tmp_path, fault):
     assert model.copies > base.copies and base.captures and not model.captures
 
 
-@pytest.mark.parametrize("form", ["genai-fp16", "genai-fp32", "genai-embeds", "optimum"])
-def test_no_gathernd_which_reads_freed_memory_when_captured_before_1_31(zoo, tmp_path, form):
+@pytest.mark.parametrize("form", ["genai-fp16", "genai-fp32", "optimum"])
+def test_no_gathernd_which_reads_freed_memory_when_captured_before_1_31(make, form):
     graphs = []
-    ngm_onnx.Runner(ngm_onnx.transform(zoo.model("llama", form), tmp_path / "out").model, edit=graphs.append)
+    ngm_onnx.Runner(make(form), edit=graphs.append)
     assert "GatherND" not in {node.op_type for node in graphs[0].graph if node.name.startswith("ngm_onnx/")}
 
 

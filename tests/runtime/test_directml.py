@@ -10,6 +10,7 @@ import pytest
 import ngm_onnx
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.memory import is_ours
+from tests.parity import with_each_corpus
 
 FLOATS = {ir.DataType.FLOAT, ir.DataType.FLOAT16}
 NUMBERS = FLOATS | {ir.DataType.INT32}
@@ -51,6 +52,11 @@ def unregistered(path):
 )
 def test_every_operator_is_registered(zoo, tmp_path, form):
     assert unregistered(ngm_onnx.transform(zoo.model("llama", form), tmp_path / "out").model) == set()
+
+
+@pytest.mark.parametrize("kind", ["network", "neighbours", "mixture"])
+def test_so_is_every_one_of_the_corpus_memory(zoo, tmp_path, kind):
+    assert unregistered(with_each_corpus(zoo.model("llama", "genai-dml"), tmp_path, kind)) == set()
 
 
 class _Remainder(ngm_onnx.SplicePass):

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import ngm_onnx
-from tests.parity import FP16, FP32, IDS, assert_parity, expected, transformed, without_rounded_activations
+from tests.parity import (
+    FP16,
+    FP32,
+    IDS,
+    assert_parity,
+    expected,
+    transformed,
+    with_each_corpus,
+    without_rounded_activations,
+)
 from tests.runtime import soft_webgpu
 
 HALF = 1.5 * FP16  # this provider also adds up in fp16
@@ -82,3 +91,13 @@ def test_generate(on_gpu, make):
     assert (
         on_gpu(ngm_onnx.generate, path, IDS, device="webgpu", max_new_tokens=20).token_ids == on_cpu.token_ids
     )
+
+
+@pytest.mark.parametrize("kind", ["network", "neighbours", "mixture"])
+@pytest.mark.parametrize("form", ["genai-captured-fp32", "genai-captured-fp16", "genai-webgpu-fp32"])
+def test_the_corpus_memory_stays_on_the_device_and_is_right(on_gpu, zoo, tmp_path, form, kind):
+    path = with_each_corpus(zoo.model("llama", form), tmp_path, kind)
+    base, model = on_gpu(soft_webgpu.placement, path, enableInt64=str(int("captured" in form)))
+    assert model == base
+    assert on_gpu(ngm_onnx.verify, path, None, ["webgpu"]).failures == []
+    assert on_gpu(soft_webgpu.steps, path, IDS, [3, 1, 1, 1])[1] == ("captured" in form)

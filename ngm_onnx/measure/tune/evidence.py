@@ -48,16 +48,21 @@ class Observer:
         self.runner = Runner(model, device, partial(_add, ngm, replace(corpus, strength=0)))
 
     def observe(self, ids: np.ndarray) -> Evidence:
-        decoding = self.runner.start(len(ids), outputs=["candidate", "position", "ids", "present", "p"])
+        decoding = self.runner.start(len(ids), outputs=["candidate", "position", "ids", "presence", "p"])
         losses = score_logits(decoding.step(ids[None, :-1])[0], ids[1:]).losses
         seen = {name: value[0] for name, value in decoding.outputs.items()}
-        position, slot = np.nonzero(seen["present"][:, 0])
+        position, slot = np.nonzero(seen["presence"][:, 0])
         _, first = np.unique(position << 32 | seen["ids"][position, slot].astype(np.int64), return_index=True)
         position, slot = position[first], slot[first]
         features = np.hstack([seen["candidate"][position, :, slot], seen["position"][position, :, 0]])
         came = (seen["ids"][position, slot] == ids[1:][position]).astype(np.float32)
         return Evidence(
-            features, seen["present"][position, 0, slot], seen["p"][position, 0, slot], came, position, losses
+            features,
+            seen["presence"][position, 0, slot],
+            seen["p"][position, 0, slot],
+            came,
+            position,
+            losses,
         )
 
 

@@ -110,7 +110,7 @@ def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
         first = {place: chain[0] for place, chain in hooks_in(body).items()}
         wanted = {}
         if memory.corpus:  # it comes before any pass of the user's own
-            wanted = {UNMIXED: [flow.operand(first[LOGITS], 0)], MIXED: [first[LOGITS].outputs[0]]}
+            wanted = _around_the_corpus(Builder(model, body), first[LOGITS])
             if memory.corpus.get("neighbours"):
                 wanted[STATE] = [final_state(wanted[UNMIXED][0], last_only)]
         for layer, others in parts.items():
@@ -118,3 +118,10 @@ def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
             wanted[TERM.format(layer)] = [flow.operand(first[layer], 1)]
         sums.append(wanted)
     tap(model, sums)
+
+
+def _around_the_corpus(build: Builder, hook: ir.Node) -> dict[str, list[ir.Value]]:
+    """The hook must still work in place (see `CorpusPass`), so it gets a copy, and a copy is read."""
+    before, after = flow.operand(hook, 0), hook.outputs[0]
+    hook.replace_input_with(0, build.op("Max", before, before))
+    return {UNMIXED: [before], MIXED: [build.op("Max", after, after)]}

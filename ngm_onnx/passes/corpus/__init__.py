@@ -63,10 +63,17 @@ class CorpusPass(SplicePass):
         )
         if logits and largest >= logits:
             raise NgmError(f"the corpus holds token {largest}, and the model has only {logits} logits")
+        if self._plan is scorer.NETWORK:  # the widest window first, so that the others are cut from it
+            into.recent_ids(scorer.RECENT, ir.DataType.INT32)
         sources = [lookup.by_counts(into, self._tables, self._plan)]
         if self._neighbours:
             sources.append(lookup.by_neighbours(into, self._neighbours))
         into.replace_logits(partial(self._boosted, into, sources))
+        # A scatter into a graph's output starts with a copy, which a captured WebGPU step does not replay.
+        # With a node after it, it works in place.
+        into.replace_logits(
+            lambda logits: into.op("Max", logits, np.array(-np.inf, flow.dtype_of(logits).numpy()))
+        )
 
     def record(self, memory: Memory) -> None:
         if not self._weights.is_off:
@@ -80,18 +87,16 @@ class CorpusPass(SplicePass):
             }
 
     def _boosted(self, into: Splice, sources: list[lookup.Source], logits: ir.Value) -> ir.Value:
-        dtype = flow.dtype_of(into.decoder.interface.logits)
+        dtype = flow.dtype_of(logits)
         found = candidates.gather(into, sources, into.cast(logits, dtype, _FP32))
         if isinstance(self._weights, CorpusWeights):
             score = scorer.mixture(into, found, self._weights)
         else:
             counts = self._tables.token_counts
             counts = np.pad(counts, (0, max(vocabulary_of(into.decoder) - len(counts), 0)))
-            score = scorer.network(
-                into, found, self._weights, lookup.table(into, "token_counts", counts), self.index.num_tokens
-            )
+            score = scorer.network(into, found, self._weights, counts)
         present = into.call(presence, found.counts)
-        into.exposed |= {"ids": found.ids, "present": present, "p": found.p}
+        into.exposed |= {"ids": found.ids, "presence": present, "p": found.p}
         boost = into.op("Squeeze", into.op("Mul", into.op("Mul", score, present), self._strength(into)), [2])
         raised = into.op(
             "Add", into.op("GatherElements", logits, found.ids, axis=2), into.cast(boost, _FP32, dtype)
@@ -101,9 +106,8 @@ class CorpusPass(SplicePass):
     def _strength(self, into: Splice) -> ir.Value:
         graph = into.model.graph
         if STRENGTH not in graph.initializers:
-            graph.register_initializer(
-                ir.val(STRENGTH, const_value=ir.tensor(np.array(self.strength, np.float32)))
-            )
+            value = ir.tensor(np.array(self.strength, np.float32), name=STRENGTH)
+            graph.register_initializer(ir.val(STRENGTH, _FP32, [], const_value=value))
             if self.adjustable:
                 graph.inputs.append(graph.initializers[STRENGTH])
         return graph.initializers[STRENGTH]

@@ -40,7 +40,7 @@ def by_counts(into: Splice, tables: Tables, plan: Plan) -> Source:
     lengths, block = np.arange(MAX_LENGTH)[:, None], into.value(np.int32(0))
     for depth, keys in enumerate(tables.levels):
         level, fanout = table(into, f"level.{depth}", keys), np.int32(keys.shape[2] + 1)
-        block = into.call(corpus.descend, context, block, level, 2.0 ** lengths[::-1].T, fanout)
+        block = into.call(corpus.descend, context, block, level, 2.0 ** lengths[::-1], fanout)
     tokens, position = (
         table(into, "tokens", tables.tokens),
         into.op("Gather", table(into, "blocks", tables.blocks), block),

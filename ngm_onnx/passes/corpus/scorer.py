@@ -11,17 +11,24 @@ from ngm_onnx.corpus.neighbours import SHARPNESS
 from ngm_onnx.corpus.tables import MAX_LENGTH, Plan
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.corpus.candidates import Candidates
+from ngm_onnx.passes.corpus.lookup import table
 from ngm_onnx.passes.settings import CorpusWeights, ScorerWeights
 from ngm_onnx.passes.splice import Splice
 from ngm_onnx.subgraphs import scorer
 
 NETWORK = Plan(
-    {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4": (4, 4), "long": (5, MAX_LENGTH)}, block=32, followers=12
+    {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4": (4, 4), "6": (6, 6), "long": (8, MAX_LENGTH)},
+    block=32,
+    followers=12,
 )
 MIXTURE = Plan({"longest": (1, MAX_LENGTH)}, block=64, followers=64, spaced=True)
 
+RECENT = 64
+"""Tokens that tell whether a text is like the corpus."""
+
 _PSEUDOCOUNT = 0.3
 _LEAST_DOUBT = 1e-3
+_SLOTS = NETWORK.block + 1 + len(NETWORK.orders) * NETWORK.followers
 
 
 def default_weights(neighbours: bool) -> ScorerWeights:
@@ -42,41 +49,46 @@ def feature_names(neighbours: bool) -> tuple[list[str], list[str]]:
         "match",
         "recent",
     ]
-    others = ["doubt", "confidence", "recent_count", "recent_id", "recent_known", *["cosine"] * neighbours]
+    others = [
+        "doubt",
+        "confidence",
+        *(f"recent_{trait}" for trait in ("count", "known", "commoner", "rarer")),
+    ]
+    others += [f"agreement_{order}" for order in NETWORK.orders] + ["cosine"] * neighbours
     return [*count, *expected, "log_p", *share, "p"], [*sizes, *others]
 
 
-def network(
-    into: Splice, found: Candidates, weights: ScorerWeights, token_counts: ir.Value, size: int
-) -> ir.Value:
-    """`token_counts` has an entry for each id, and they add up to `size`."""
+def network(into: Splice, found: Candidates, weights: ScorerWeights, counted: np.ndarray) -> ir.Value:
+    """`counted` has each id's count in the corpus."""
     of_candidate, of_position = feature_names(weights.uses_neighbours)
     if odd := {*of_candidate, *of_position}.symmetric_difference(weights.hidden):
         raise NgmError(f"the scorer's features are not those of this ngm_onnx: see {min(odd)!r}")
     by_counts, *by_neighbours = found.sources
+    token_counts, size = table(into, "token_counts", counted), float(counted.sum(dtype=float))
     unigrams = into.op("Unsqueeze", into.op("Gather", token_counts, found.ids), [2])
     counts = into.op("Concat", found.counts, unigrams, axis=2)
     totals = into.op(
-        "Concat", found.totals, into.op("Max", by_counts.best, float(max(size, MAX_LENGTH))), axis=2
+        "Concat", found.totals, into.op("Max", by_counts.best, max(size, float(MAX_LENGTH))), axis=2
     )
     offsets = [[_PSEUDOCOUNT]] * of_candidate.index("log_p") + [[0.0]]
     candidate = into.call(scorer.candidate_features, counts, totals, found.p, offsets)
 
-    recent, means = into.call(
-        scorer.familiarity, *into.recent_ids(MAX_LENGTH, ir.DataType.INT32), token_counts
-    )
+    traits = into.call(scorer.token_traits, token_counts, size, float(len(counted)))
+    recent, means = into.call(scorer.familiarity, *into.recent_ids(RECENT, ir.DataType.INT32), traits)
+    own_p = into.op("Slice", found.p, [0], [_SLOTS], [3]) if by_neighbours else found.p
+    agreement = into.call(scorer.agreement, by_counts.weight, by_counts.total, own_p)
     tops, doubt = into.call(scorer.largest, found.counts), into.op("Sub", _LEAST_DOUBT, found.top_p)
     sizes = into.op(
         "Log", into.op("Add", into.op("Concat", totals, tops, by_counts.best, recent, doubt, axis=2), 1.0)
     )
     position = into.op(
-        "Concat", sizes, found.top_p, means, *(source.best for source in by_neighbours), axis=2
+        "Concat", sizes, found.top_p, means, agreement, *(source.best for source in by_neighbours), axis=2
     )
 
     into.exposed |= {"candidate": candidate, "position": position}
-    first = (np.array([weights.hidden[name] for name in names]).T for names in (of_candidate, of_position))
+    first = (np.array([weights.hidden[name] for name in names]) for names in (of_candidate, of_position))
     return into.call(
-        scorer.network, candidate, position, *first, np.array(weights.bias)[:, None], [weights.output]
+        scorer.network, candidate, position, *first, weights.bias, np.array(weights.output)[:, None]
     )
 
 
