@@ -1,55 +1,97 @@
-"""What the corpus memory does to perplexity, measured in the graph: python benchmarks/corpus.py DATA MODEL
+"""What the corpus memory gains, measured through the transformed file:
+python benchmarks/corpus.py DATA WORK MODEL
 
-The weights are tuned on the second half of each test file, and judged on the first. See docs/corpus.md.
+Each row is one corpus with one kind of weights. See docs/corpus.md.
 """
 
-import sys
+import argparse
 import tempfile
+import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from domains import Domain, prepare
 
 import ngm_onnx
+from ngm_onnx.corpus.overlap import Overlap
+from ngm_onnx.measure.eval.lines import exact_lines
 from ngm_onnx.measure.eval.perplexity import score_windows
+from ngm_onnx.measure.scoring import Scores
 from ngm_onnx.measure.statistics import over_tokens
 from ngm_onnx.measure.windows import sample_windows
+from ngm_onnx.text.tokens import load_tokenizer
 
-FILES = {
-    "GSM8K": ("gsm8k-train.jsonl", "gsm8k-test.jsonl"),
-    "WikiText-2": ("wikitext2-valid.txt", "wikitext2-test.txt"),
-}
-TOKENS, WINDOW = 15_000, 512
+WEIGHTS = ("mixture", "defaults", "tuned", "neighbours", "neighbours-tuned")
+UNRELATED = {"wikitext": "gsm8k"}
+"""For every other corpus it is WikiText-2."""
+UNRELATED_TOKENS = 3000
 
 
-def main(data: Path, model: Path, scratch: Path) -> None:
-    base, windows, losses = ngm_onnx.Runner(model), {}, {}
-    for name, (_, test) in FILES.items():
-        lines = (data / test).read_text(encoding="utf-8").splitlines(keepends=True)
-        for part, some in (("judge", lines[: len(lines) // 2]), ("tune", lines[len(lines) // 2 :])):
-            (scratch / f"{part}-{test}").write_text("".join(some), encoding="utf-8")
-        judged = scratch / f"judge-{test}"
-        windows[name] = sample_windows(model, judged, None, window=WINDOW, max_tokens=TOKENS).windows
-        losses[name] = score_windows(base, windows[name], name).losses
+def judged(model: Path, domain: Domain, tokens: int) -> list[np.ndarray]:
+    held = [Overlap(ngm_onnx.Index(domain.index(model)))]
+    return sample_windows(model, domain.judge, None, window=512, max_tokens=tokens, corpora=held).windows
 
-    def report(corpus: str, text: str, weights: str, mixed: np.ndarray) -> None:
-        change = over_tokens(mixed - losses[text]).as_percent()
-        print(f"| {corpus} | {text} | {weights} | {np.exp(losses[text].mean()):.2f} | {change} |", flush=True)
 
-    for name, (corpus, test) in FILES.items():
-        index = ngm_onnx.build_index([data / corpus], model, scratch / name)
-        tuned = ngm_onnx.tune(
-            model, scratch / f"tune-{test}", corpus=index.path, ngm=False, budget=40_000
-        ).recipe
-        for label, recipe, texts in (("default", None, FILES), ("tuned", tuned, [name])):
+def lines(model: Path, windows: list[np.ndarray], best: np.ndarray, base_best: np.ndarray) -> str:
+    right, base = (exact_lines(load_tokenizer(model), windows, ids) for ids in (best, base_best))
+    change = over_tokens(right - base).as_points()
+    return f"{right.mean():.1%} of {len(right)} (base {base.mean():.1%}), {change}"
+
+
+def options(model: Path, domain: Domain, weights: str) -> dict:
+    neighbours = weights.startswith("neighbours")
+    if weights == "mixture":
+        return {"recipe": ngm_onnx.Recipe(None, ngm_onnx.CorpusWeights())}
+    if weights.endswith("tuned"):
+        tuned = ngm_onnx.tune(model, domain.fit, corpus=domain.index(model), neighbours=neighbours, ngm=False)
+        return {"recipe": tuned.recipe, "neighbours": neighbours}
+    return {"neighbours": neighbours}
+
+
+def main(args: argparse.Namespace, output: Path) -> None:
+    model, domains = args.model, prepare(args.data, args.work)
+
+    @cache
+    def base(name: str, tokens: int) -> tuple[list[np.ndarray], Scores]:
+        windows = judged(model, domains[name], tokens)
+        return windows, score_windows(ngm_onnx.Runner(model), windows, "base")
+
+    print("| Corpus | Weights | Seconds | Bytes a token | Perplexity | Unrelated | Top-1 | Lines |")
+    for name in args.domains:
+        index = domains[name].index(model)
+        for weights, size in ((weights, size) for weights in args.weights for size in args.sizes):
+            start, chosen = time.perf_counter(), options(model, domains[name], weights)
             done = ngm_onnx.transform(
-                model, scratch / "out", corpus=index.path, recipe=recipe, ngm=False, force=True
+                model, output, corpus=index, corpus_size=size, ngm=False, force=True, **chosen
             )
-            runner = ngm_onnx.Runner(done.model)
-            for text in texts:
-                report(name, text, label, score_windows(runner, windows[text], label).losses)
-        print(tuned.corpus, file=sys.stderr)
+            seconds, runner = time.perf_counter() - start, ngm_onnx.Runner(done.model)
+            (windows, before), (others, others_before) = (
+                base(name, args.tokens),
+                base(UNRELATED.get(name, "wikitext"), UNRELATED_TOKENS),
+            )
+            after, others_after = (score_windows(runner, some, weights) for some in (windows, others))
+            targets, held = np.concatenate([ids[1:] for ids in windows]), done.memory.corpus["tokens"]
+            cells = [
+                f"{name}, {held:,} tokens, base {np.exp(before.losses.mean()):.2f}",
+                weights,
+                f"{seconds:.0f}",
+                f"{done.tables.stat().st_size / held:.1f}",
+                over_tokens(after.losses - before.losses).as_percent(),
+                over_tokens(others_after.losses - others_before.losses).as_percent(),
+                over_tokens(1.0 * (after.best == targets) - (before.best == targets)).as_points(),
+                lines(model, windows, after.best, before.best) if "python" in name else "",
+            ]
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(*map(Path, [*sys.argv[1:], folder]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    for folder in ("data", "work", "model"):
+        parser.add_argument(folder, type=Path)
+    parser.add_argument("--domains", nargs="+", default=["gsm8k", "wikitext", "python", "earnings"])
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=["mixture", "defaults"])
+    parser.add_argument("--sizes", nargs="+", default=[None], help="values of --corpus-size")
+    parser.add_argument("--tokens", type=int, default=12_000)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), Path(scratch) / "model")

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from functools import cached_property, partial
 
+import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder import branches, flow, hooks
@@ -113,6 +114,11 @@ class Splice(Builder):
         self._logits = self.graph.outputs[self.graph.outputs.index(old)] = new
         if self.decoder.interface.gives_last_logits:
             positions.cut_sources(self, new, old, partial(self._last, old))
+        if last.op_type.startswith("Scatter"):
+            # Into a graph's output, it starts with a copy, which a captured WebGPU step does not replay.
+            # With a node after it, it works in place.
+            lowest = np.array(-np.inf, flow.dtype_of(logits).numpy())
+            self.replace_logits(lambda scattered: self.op("Max", scattered, lowest))
 
     def _last(self, logits: ir.Value, value: ir.Value) -> ir.Value:
         """As many of a value's last positions as there are logits."""

@@ -19,14 +19,14 @@ def exact_lines(tokenizer: Tokenizer, windows: Sequence[np.ndarray], best: np.nd
     right, start = [], 0
     for ids in windows:
         texts, guesses = [*map(spell, ids.tolist())], best[start : start + len(ids) - 1].tolist()
-        for first, last in _lines(texts):
+        for first, last in line_spans(texts):
             ends_there = spell(guesses[last - 1]).partition("\n")[:2] == texts[last].partition("\n")[:2]
             right.append(ends_there and guesses[first - 1 : last - 1] == ids[first:last].tolist())
         start += len(guesses)
     return np.array(right, float)
 
 
-def _lines(texts: list[str]) -> Iterator[tuple[int, int]]:
+def line_spans(texts: list[str]) -> Iterator[tuple[int, int]]:
     """Each line's first token that is more than white space, and the token that holds its end."""
     for before, last in pairwise(at for at, text in enumerate(texts) if "\n" in text):
         if (

@@ -121,7 +121,7 @@ def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
 
 
 def _around_the_corpus(build: Builder, hook: ir.Node) -> dict[str, list[ir.Value]]:
-    """The hook must still work in place (see `CorpusPass`), so it gets a copy, and a copy is read."""
+    """The hook must still work in place (see `replace_logits`), so it gets a copy, and a copy is read."""
     before, after = flow.operand(hook, 0), hook.outputs[0]
     hook.replace_input_with(0, build.op("Max", before, before))
     return {UNMIXED: [before], MIXED: [build.op("Max", after, after)]}

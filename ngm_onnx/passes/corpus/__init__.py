@@ -69,11 +69,6 @@ class CorpusPass(SplicePass):
         if self._neighbours:
             sources.append(lookup.by_neighbours(into, self._neighbours))
         into.replace_logits(partial(self._boosted, into, sources))
-        # A scatter into a graph's output starts with a copy, which a captured WebGPU step does not replay.
-        # With a node after it, it works in place.
-        into.replace_logits(
-            lambda logits: into.op("Max", logits, np.array(-np.inf, flow.dtype_of(logits).numpy()))
-        )
 
     def record(self, memory: Memory) -> None:
         if not self._weights.is_off:
