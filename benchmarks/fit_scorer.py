@@ -35,8 +35,7 @@ FITTED = ("gsm8k", "wikitext", "other-python", "clinical")
 RELATED_TOKENS = {400: 1200, 4_000: 1800, 30_000: 3000, None: 18_000}
 """By the corpus's size; None is the whole."""
 UNRELATED_SHARE, RECITED_SHARE = 0.45, 0.02
-REPEATS = {"related": 1, "unrelated": 1, "recited": 1}
-HIDDEN_UNITS, STEPS, RATE = 32, 5000, 4e-3
+HIDDEN_UNITS, STEPS, RATE = 48, 15_000, 6e-3
 
 
 def all_names(neighbours: bool) -> list[str]:
@@ -50,18 +49,19 @@ def untrained(neighbours: bool) -> ScorerWeights:
 
 
 def recitals(index: Index, tokens: float, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, int]]:
-    """Sentences of the corpus, and from which token on each counts. Every third is first stated with
+    """Sentences of the corpus, and from which token on each counts. Every other one is first stated with
     another word, which the second time is the right one."""
     text = "\n".join(index.decode(ids[:4000]) for _, ids in documents_of(index)[:200])
     sentences = [found.strip() for found in re.findall(r"[^.\n]{30,120}[.\n]", text) if found.count(" ") >= 5]
     words = re.findall(r"\w+", text)
     while tokens > 0 and sentences:
         sentence, before = str(rng.choice(sentences)), ""
-        if rng.random() < 1 / 3:
+        if rng.random() < 0.5:
             parts = sentence.split(" ")
             parts[rng.integers(len(parts) // 2, len(parts))] = str(rng.choice(words))
             sentence = " ".join(parts)
-            before = sentence + str(rng.choice(["\n", " ", "\n\n"]))
+            between = rng.choice(sentences, rng.choice([0, 0, 1, 3])).tolist()
+            before = " ".join([sentence, *between]) + str(rng.choice(["\n", " ", "\n\n"]))
         ids = np.array(index.encode(before + sentence))
         tokens -= len(ids) - (first := len(index.encode(before.rstrip())) + 3)
         if first < len(ids) - 1:
@@ -95,7 +95,7 @@ def gather(
             seen["related" if other == name else "unrelated"] += map(observer.observe, windows)
         recited = [
             counted_from(observer.observe(ids), first)
-            for ids, first in recitals(index, max(tokens * RECITED_SHARE, 120), rng)
+            for ids, first in recitals(index, max(tokens * RECITED_SHARE, 400), rng)
         ]
         return seen | {"recited": [Evidence.join(recited)] if recited else []}
 
@@ -117,13 +117,7 @@ def without_neighbours(seen: Evidence) -> Evidence:
 
 def fit(windows: dict[str, list[Evidence]], neighbours: bool) -> None:
     validation = Evidence.join([window for some in windows.values() for window in some[::20]])
-    fitted = [
-        w
-        for kind, some in windows.items()
-        for at, w in enumerate(some)
-        if at % 20
-        for _ in range(REPEATS[kind])
-    ]
+    fitted = [window for some in windows.values() for at, window in enumerate(some) if at % 20]
     weights = fitting.fit(untrained(neighbours), fitted, validation, STEPS, RATE, decay=0.01)
     stored = Path(scorer.__file__).with_name("neighbours.json" if neighbours else "counts.json")
     stored.write_text(json.dumps(asdict(weights)).replace("], ", "],\n") + "\n")

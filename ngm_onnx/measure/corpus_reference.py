@@ -33,7 +33,7 @@ def mix(
     tables, settings = _stored(model)
     log_p = log_softmax(np.asarray(base_logits, np.float64), axis=-1)
     for t in range(len(ids)):
-        recent, p = ids[: t + 1][::-1][:64], np.maximum(np.exp(log_p[t]), 1e-35)
+        recent, p = ids[: t + 1][::-1][:256], np.maximum(np.exp(log_p[t]), 1e-35)
         if "scorer" in settings:
             state = states[t] if states is not None and settings["neighbours"] else None
             boosts = _network(tables, settings["scorer"], recent, p, state)
@@ -89,6 +89,7 @@ def _network(
         "recent_rarer": (-ratios).clip(0).mean(),
         "recent_known": np.mean(own_counts > 0),
     }
+    position["echo"], said_next = _echo(recent.tolist())
     for kind, (counts, total) in evidence.items():
         position[f"agreement_{kind}"] = sum(count * p[token] for token, count in counts.items()) / (
             total + 0.5
@@ -104,6 +105,7 @@ def _network(
         own = {kind: (counts.get(token, 0), total) for kind, (counts, total) in evidence.items()}
         present = min(sum(count for count, _ in own.values()), 1)
         features = position | {"p": p[token], "log_p": np.log(p[token])}
+        features["echoed"] = position["echo"] * (token == said_next)
         for kind, (count, total) in (own | {"0": (unigrams[token], max(unigrams.sum(), _WINDOW))}).items():
             features[f"count_{kind}"], features[f"expected_{kind}"] = np.log(
                 [count + 0.3, total * p[token] + 0.3]
@@ -114,6 +116,15 @@ def _network(
         )
         boosts[token] = present * np.maximum(hidden + weights["bias"], 0) @ weights["output"]
     return boosts
+
+
+def _echo(recent: list[int]) -> tuple[float, int | None]:
+    """The longest and then latest match of up to 4 tokens in the text itself, and what followed it."""
+    for length in (4, 3, 2, 1):
+        for distance in range(min(len(recent), 252)):
+            if recent[distance + 1 :][:length] == recent[:length]:
+                return length - distance / 256, recent[distance]
+    return 0, None
 
 
 def _count(followers: list[int]) -> Evidence:

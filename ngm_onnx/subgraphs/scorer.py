@@ -26,10 +26,12 @@ def model_view(logits_BSV: FLOAT, candidate_BSC: INT32) -> tuple[FLOAT, FLOAT]:
 
 
 @script()
-def candidate_features(count_BSOC: FLOAT, total_BSO1: FLOAT, p_BS1C: FLOAT, offsets_X1: FLOAT) -> FLOAT:
-    """The logs of c, of the count C * p that the model expects, and of p; then c / C, and p."""
+def candidate_features(
+    count_BSOC: FLOAT, total_BSO1: FLOAT, p_BS1C: FLOAT, echoed_BS1C: FLOAT, offsets_X1: FLOAT
+) -> FLOAT:
+    """The logs of c, of the count C * p that the model expects, and of p; then c / C, p and the echo."""
     logs_BSXC = op.Log(op.Concat(count_BSOC, total_BSO1 * p_BS1C, p_BS1C, axis=2) + offsets_X1)
-    return op.Concat(logs_BSXC, count_BSOC / (total_BSO1 + 0.5), p_BS1C, axis=2)
+    return op.Concat(logs_BSXC, count_BSOC / (total_BSO1 + 0.5), p_BS1C, echoed_BS1C, axis=2)
 
 
 @script()
@@ -57,6 +59,30 @@ def familiarity(ids_BSW: INT32, seen_BSW: BOOL, traits_VX: FLOAT) -> tuple[FLOAT
     recent_BS11 = op.Gather(sums_BS1X, [0], axis=3)
     means_BS1X = op.Gather(sums_BS1X, [1, 2, 3, 4], axis=3) / op.Max(recent_BS11, 1.0)
     return recent_BS11, op.Reshape(means_BS1X, [0, 0, -1, 1])
+
+
+@script()
+def echo(
+    context_BSW1: FLOAT,
+    candidate_BS1C: FLOAT,
+    newest_L1: INT32,
+    earlier_LJ: INT32,
+    next_1J: INT32,
+    matched_LJ: FLOAT,
+    ended_LJ: FLOAT,
+) -> tuple[FLOAT, FLOAT]:
+    """Where has the text itself said this before, and what did it say next?
+
+    The echo is the longest match among the J earlier places, less a fraction for its distance.
+    It comes again for the candidate that followed there, and as 0 for the others.
+    """
+    recent_BSW = op.Squeeze(context_BSW1, [3])
+    same_BSLJ = op.Gather(recent_BSW, earlier_LJ, axis=2) == op.Gather(recent_BSW, newest_L1, axis=2)
+    rank_BS1J = op.ReduceMin(op.Where(same_BSLJ, matched_LJ, ended_LJ), [2])
+    echo_BS11 = op.ReduceMax(rank_BS1J, [3])
+    next_BS1J = op.Gather(recent_BSW, next_1J, axis=2)
+    next_BS11 = op.ReduceMax(op.Where(rank_BS1J == echo_BS11, next_BS1J, -1.0), [3])
+    return echo_BS11, op.Where(candidate_BS1C == next_BS11, echo_BS11, 0.0)
 
 
 @script()

@@ -15,6 +15,7 @@ class Candidates(NamedTuple):
     sources: list[Source]
     ids: ir.Value
     """[batch, position, candidate], in int32. The others are [batch, position, kind or 1, candidate or 1]."""
+    tokens: ir.Value
     counts: ir.Value
     totals: ir.Value
     p: ir.Value
@@ -31,4 +32,4 @@ def gather(into: Splice, sources: list[Source], logits: ir.Value) -> Candidates:
     )
     ids = into.op("Squeeze", into.op("Cast", tokens, to=ir.DataType.INT32), [2])
     totals = joined([source.total for source in sources], axis=2)
-    return Candidates(sources, ids, counts, totals, *into.call(scorer.model_view, logits, ids))
+    return Candidates(sources, ids, tokens, counts, totals, *into.call(scorer.model_view, logits, ids))

@@ -14,7 +14,7 @@ from ngm_onnx.passes.corpus.candidates import Candidates
 from ngm_onnx.passes.corpus.lookup import table
 from ngm_onnx.passes.settings import CorpusWeights, ScorerWeights
 from ngm_onnx.passes.splice import Splice
-from ngm_onnx.subgraphs import scorer
+from ngm_onnx.subgraphs import corpus, scorer
 
 NETWORK = Plan(
     {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4": (4, 4), "6": (6, 6), "long": (8, MAX_LENGTH)},
@@ -23,8 +23,9 @@ NETWORK = Plan(
 )
 MIXTURE = Plan({"longest": (1, MAX_LENGTH)}, block=64, followers=64, spaced=True)
 
-RECENT = 64
-"""Tokens that tell whether a text is like the corpus."""
+RECENT = 256
+"""Tokens that tell whether a text is like the corpus, and whether it has already said otherwise."""
+_LONGEST_ECHO = 4
 
 _PSEUDOCOUNT = 0.3
 _LEAST_DOUBT = 1e-3
@@ -54,8 +55,8 @@ def feature_names(neighbours: bool) -> tuple[list[str], list[str]]:
         "confidence",
         *(f"recent_{trait}" for trait in ("count", "known", "commoner", "rarer")),
     ]
-    others += [f"agreement_{order}" for order in NETWORK.orders] + ["cosine"] * neighbours
-    return [*count, *expected, "log_p", *share, "p"], [*sizes, *others]
+    others += [f"agreement_{order}" for order in NETWORK.orders] + ["echo"] + ["cosine"] * neighbours
+    return [*count, *expected, "log_p", *share, "p", "echoed"], [*sizes, *others]
 
 
 def network(into: Splice, found: Candidates, weights: ScorerWeights, counted: np.ndarray) -> ir.Value:
@@ -71,7 +72,8 @@ def network(into: Splice, found: Candidates, weights: ScorerWeights, counted: np
         "Concat", found.totals, into.op("Max", by_counts.best, max(size, float(MAX_LENGTH))), axis=2
     )
     offsets = [[_PSEUDOCOUNT]] * of_candidate.index("log_p") + [[0.0]]
-    candidate = into.call(scorer.candidate_features, counts, totals, found.p, offsets)
+    echo, echoed = _echo(into, found)
+    candidate = into.call(scorer.candidate_features, counts, totals, found.p, echoed, offsets)
 
     traits = into.call(scorer.token_traits, token_counts, size, float(len(counted)))
     recent, means = into.call(scorer.familiarity, *into.recent_ids(RECENT, ir.DataType.INT32), traits)
@@ -82,7 +84,14 @@ def network(into: Splice, found: Candidates, weights: ScorerWeights, counted: np
         "Log", into.op("Add", into.op("Concat", totals, tops, by_counts.best, recent, doubt, axis=2), 1.0)
     )
     position = into.op(
-        "Concat", sizes, found.top_p, means, agreement, *(source.best for source in by_neighbours), axis=2
+        "Concat",
+        sizes,
+        found.top_p,
+        means,
+        agreement,
+        echo,
+        *(source.best for source in by_neighbours),
+        axis=2,
     )
 
     into.exposed |= {"candidate": candidate, "position": position}
@@ -90,6 +99,14 @@ def network(into: Splice, found: Candidates, weights: ScorerWeights, counted: np
     return into.call(
         scorer.network, candidate, position, *first, weights.bias, np.array(weights.output)[:, None]
     )
+
+
+def _echo(into: Splice, found: Candidates) -> tuple[ir.Value, ir.Value]:
+    context = into.call(corpus.context, *into.recent_ids(RECENT, ir.DataType.INT32))
+    lengths, distances = np.arange(_LONGEST_ECHO)[:, None], np.arange(RECENT - _LONGEST_ECHO)[None]
+    places = (where.astype(np.int32) for where in (lengths, distances + 1 + lengths, distances))
+    ranks = (length - distances / RECENT for length in (_LONGEST_ECHO, lengths))
+    return into.call(scorer.echo, context, found.tokens, *places, *ranks)
 
 
 def mixture(into: Splice, found: Candidates, weights: CorpusWeights) -> ir.Value:
