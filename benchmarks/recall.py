@@ -18,6 +18,7 @@ import ngm_onnx
 from ngm_onnx.measure.statistics import over_items
 
 CONFLICTS, OPEN_TOKENS, RECITED = 12, 96, 12
+RESTATED = ("Note: {}\nAs I said: {}", "Update: {}\n{}", "{} {}")
 
 
 def recall(generator: ngm_onnx.Generator, facts: list[dict], pasted: str = "") -> dict[str, str]:
@@ -34,13 +35,16 @@ def recall(generator: ngm_onnx.Generator, facts: list[dict], pasted: str = "") -
     conflicts = []
     for fact in [fact for fact in facts if re.search(r"\d", fact["key"])][:CONFLICTS]:
         other = re.sub(r"\d", lambda digit: str(int(digit[0]) * 2 % 9 + 1), fact["key"])
-        stated = fact["prefix"] + fact["rest"].replace(fact["key"], other)
-        conflicts.append((f"Update: {stated}\n{fact['prefix']}", other))
+        conflicts.append((fact["prefix"] + fact["rest"].replace(fact["key"], other), fact["prefix"], other))
     return {
         "verbatim": right([(fact["prefix"], fact["key"]) for fact in facts], raw=True, tokens=12),
         "reworded": right([(fact["para"], fact["key"]) for fact in facts], raw=True, tokens=12),
         "questions": questions,
-        "the prompt wins": right(conflicts, raw=True, tokens=12),
+    } | {
+        f"the prompt wins in {form!r}": right(
+            [(form.format(*said), key) for *said, key in conflicts], raw=True, tokens=12
+        )
+        for form in RESTATED
     }
 
 

@@ -73,7 +73,7 @@ def _text(args: argparse.Namespace) -> Reply:
     if found.exact_lines is not None:
         rows.append(
             (
-                f"of {found.lines:,} lines",
+                f"lines right, of {found.lines:,}",
                 _share(found.exact_lines, found.base_exact_lines, found.lines_difference),
             )
         )

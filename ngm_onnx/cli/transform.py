@@ -40,13 +40,14 @@ def add(verbs: Verbs) -> None:
     option("--no-ngm", dest="ngm", action="store_false", help="add only the corpus memory")
     option(
         "--neighbours",
-        action="store_true",
-        default=None,
+        action=argparse.BooleanOptionalAction,
         help="gains more, for one slow pass over the corpus",
     )
     option("--strength", type=float, metavar="X", help="scales what the corpus adds; default: 1")
     option(
-        "--adjustable", action="store_true", default=None, help="let an app set the strength for each request"
+        "--adjustable",
+        action=argparse.BooleanOptionalAction,
+        help="let an app set the strength for each request",
     )
     option("--corpus-size", metavar="200MB", help="keep only as much of the corpus as fits")
     option("--device", choices=DEVICES, help="for that pass; default: cpu")
@@ -57,6 +58,10 @@ def run(args: argparse.Namespace) -> Reply:
     rows = [*describe_memory(done.memory), ("nodes", f"{done.nodes_added} added")]
     if done.corpus_switched_off:
         rows.append(("corpus", "left out, text and all: it is switched off"))
+    if size := (done.memory.corpus or {}).get("pruned_to"):
+        rows.append(
+            ("size", f"at most {size}: what did not fit is left out, and passages count as documents")
+        )
     if done.tables:
         rows.append(("tables", f"{done.tables.name}, {done.tables.stat().st_size / 1e6:,.1f} MB"))
     rows.append(("copied", ", ".join(done.copied) or "nothing"))

@@ -66,6 +66,8 @@ def build_index_from_ids(
             stream.writelines([text, bytes(layout.PADDING_BYTES)])
         _write_order(text, width, folder / layout.ORDER)
         header.write(folder)
+    for keys in Path(output).glob(layout.KEYS + "[0-9a-f]" * 16):  # they tell of the earlier text
+        shutil.rmtree(keys)
     return Index(output)
 
 

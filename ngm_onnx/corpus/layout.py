@@ -18,6 +18,8 @@ TOKENS = "tokens.bin"
 ORDER = "order.bin"
 STARTS = "starts.bin"
 NAMES = "names.json.gz"
+KEYS = "keys-"
+"""With a digest, a folder of neighbours' keys that `transform` or `tune` has left here."""
 TOKENIZER = "tokenizer.json"
 FILES = (TOKENS, ORDER, STARTS, NAMES, TOKENIZER)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ngm_onnx.corpus.retokenize import temporary_index
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError
-from ngm_onnx.passes.corpus.stored import NAMES_FILE, stored_documents
+from ngm_onnx.passes.corpus.stored import NAMES_FILE, digest, stored_documents
 
 SHORTEST = 6
 """Tokens of a copied stretch, those of the prompt that it continues included."""
@@ -25,7 +25,8 @@ class Sources:
     def __init__(self, files: ModelFiles) -> None:
         if not (documents := stored_documents(files.load())):
             raise NgmError("this model has no corpus, so its text has no sources")
-        names = files.config(NAMES_FILE).get("documents")
+        record = files.config(NAMES_FILE)
+        names = record.get("documents") if record.get("corpus") == digest(documents) else None
         if not isinstance(names, list) or len(names) != len(documents):
             names = [f"document {number}" for number in range(len(documents))]
         temporary = ExitStack()

@@ -14,6 +14,7 @@ from ngm_onnx.corpus.pruning import choose_passages, stretches
 from ngm_onnx.corpus.retokenize import documents_of, in_ids_of, temporary_index
 from ngm_onnx.corpus.tables import Plan, Tables
 from ngm_onnx.errors import NgmError
+from ngm_onnx.passes.corpus.stored import digest
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*([kmg]i?)?b?\s*", re.IGNORECASE)
 _LEAST_BYTES_A_TOKEN = 10
@@ -59,9 +60,8 @@ def pruned(index: Index, size: int | str, plan: Plan, with_neighbours: bool, tem
         if needed <= budget:
             return part
         tokens = int(part.num_tokens * budget / needed * _MARGIN)
-    raise NgmError(
-        f"{size} is too small for any corpus: the token counts alone take {4 * index.vocab_size:,} bytes"
-    )
+    least = 4 * index.vocab_size + _fixed_bytes(with_neighbours)
+    raise NgmError(f"{size} is too small for any corpus: the tables take {least:,} bytes with no text at all")
 
 
 def saved_keys(index: Index, sources: list[Path], output: Path, temporary: ExitStack) -> Path:
@@ -73,11 +73,18 @@ def saved_keys(index: Index, sources: list[Path], output: Path, temporary: ExitS
     return folder
 
 
-def document_names(index: Index) -> list[str]:
-    """Without the folders that they all lie in, which are no business of the model's users."""
+def names_record(index: Index) -> dict[str, object]:
+    """The documents' names, without the folders that they all lie in: no business of the model's users."""
     names = [entry.name for entry in index.documents()]
-    shared = os.path.commonprefix(names)  # noqa: RUF071  (the names need not be paths)
-    return [name[max(shared.rfind("/"), shared.rfind(os.sep)) + 1 :] for name in names]
+    folders = {}
+    for is_absolute in (False, True):
+        alike = [name for name in names if Path(name).is_absolute() == is_absolute]
+        shared = os.path.commonprefix(alike)  # noqa: RUF071  (the names need not be paths)
+        folders[is_absolute] = max(shared.rfind("/"), shared.rfind(os.sep)) + 1
+    return {
+        "corpus": digest(ids for _, ids in documents_of(index)),
+        "documents": [name[folders[Path(name).is_absolute()] :] for name in names],
+    }
 
 
 def _fixed_bytes(with_neighbours: bool) -> int:

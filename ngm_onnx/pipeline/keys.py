@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.neighbours import Keys, Projection
 from ngm_onnx.decoder.config import context_length
@@ -31,7 +32,7 @@ _SAMPLED = 1024  # of each weight, to tell one model from another
 def keys_of(files: ModelFiles, index: Index, saved: Path, device: str = "cpu") -> Keys:
     """`saved` is a folder for the parts. Those of this model and this corpus that it holds are used again."""
     tokens, lead = index.tokens(), Chat(files.folder).start_ids
-    folder = saved / f"keys-{_fingerprint(files, tokens)}"
+    folder = saved / (layout.KEYS + _fingerprint(files, tokens))
     load = cache(lambda: Runner(files.graph, device, _output_final_state))
     windows = _windows(tokens, index.vocab_size, min(_WINDOW, context_length(files) or _WINDOW) - len(lead))
     if not windows:
@@ -42,9 +43,7 @@ def keys_of(files: ModelFiles, index: Index, saved: Path, device: str = "cpu") -
         for number in np.unique(part_of):
             own = [windows[at] for at in np.flatnonzero(part_of == number)]
             if (path := folder / f"{number}.npz").exists():
-                bar.total = (bar.total or 0) - sum(
-                    map(len, own)
-                )  # so that the estimate counts only real work
+                bar.total = (bar.total or 0) - sum(map(len, own))  # the estimate counts only real work
             else:
                 states = np.concatenate(
                     [

@@ -35,8 +35,9 @@ def write_folder(
     *,
     force: bool,
     inputs: list[Path],
+    removed: list[ir.ExternalTensor],
 ) -> Written:
-    """`documents` are further JSON files to write, by name."""
+    """`documents` are further JSON files to write, by name. `removed` tensors must not reach the output."""
     configs = with_more_layers(source, more_layers) if more_layers else {}
     weights = source.data_files(model)
     copies, planned = {*weights, *side_files(source)}, plan_data_files(model, source.graph, weights)
@@ -46,7 +47,8 @@ def write_folder(
     if any(value.name == "inputs_embeds" for value in model.graph.inputs):
         copies |= companion_graphs(source)
     neighbours = {*source.folder.glob("[!.]*"), *source.graph.parent.glob("[!.]*")} - copies - {source.graph}
-    left_out = sorted(path.name for path in neighbours if path.is_file())
+    written = {*planned, *documents}
+    left_out = sorted(path.name for path in neighbours if path.is_file() and path.name not in written)
     copied = sorted(path.relative_to(source.folder).as_posix() for path in copies)
     for path in copies:
         source.check_link(path)
@@ -65,6 +67,11 @@ def write_folder(
         with progress("copying", total=size - inline, unit="B") as bar:
             for path in copies:
                 copy(path, staged / path.relative_to(source.folder), bar.update)
+        for tensor in removed:  # another tool may have saved them in one file with the weights
+            if (shared := source.graph.parent / tensor.location) in copies:
+                with (staged / shared.relative_to(source.folder)).open("r+b") as file:
+                    file.seek(tensor.offset or 0)
+                    file.write(bytes(tensor.nbytes))
         for name, config in (configs | documents).items():
             (staged / name).write_text(json.dumps(config, indent=2) + "\n")
         graph = staged / source.graph.relative_to(source.folder)

@@ -23,7 +23,7 @@ from ngm_onnx.passes.corpus.stored import NAMES_FILE
 from ngm_onnx.passes.ngm import NgmPass
 from ngm_onnx.passes.settings import CorpusWeights, NgmSettings, checked_strength
 from ngm_onnx.passes.splice import SplicePass, Surgery
-from ngm_onnx.pipeline.corpus import document_names, open_corpus, pruned, saved_keys
+from ngm_onnx.pipeline.corpus import names_record, open_corpus, pruned, saved_keys
 from ngm_onnx.pipeline.output import write_folder
 from ngm_onnx.pipeline.recipe import Recipe
 from ngm_onnx.text.documents import as_paths
@@ -73,19 +73,25 @@ def transform(
     that is not given here. `device` computes the neighbours' keys. `passes` are the caller's own, run last.
     """
     sources = [] if corpus is None else as_paths(corpus)
+    if corpus is not None and not sources:
+        raise NgmError("the corpus is an empty list")
+    if missing := [path for path in sources if not path.exists()]:
+        raise NgmError(f"{missing[0]} does not exist")
     inputs = [
         Path(p) for p in (model, *sources, recipe) if isinstance(p, str | os.PathLike) and Path(p).exists()
     ]
     overrides = _stated(layers=layers, ngrams=ngrams, scale=scale, gate=gate)
     if overrides and not ngm:
         raise NgmError(f"{', '.join(overrides)} cannot be set while NGM is left out")
-    options = _stated(neighbours=neighbours, strength=strength, adjustable=adjustable)
-    if not sources and (stray := options | _stated(field=fields, corpus_size=corpus_size)):
-        raise NgmError(f"--{next(iter(stray)).replace('_', '-')} is for a corpus; give one with --corpus")
+    options = _stated(
+        neighbours=neighbours, strength=strength, adjustable=adjustable, corpus_size=corpus_size
+    )
+    if not sources and (stray := options | _stated(field=fields)):
+        raise NgmError(f"--{next(iter(stray)).replace('_', '-')} takes --corpus, even if the model has one")
     if recipe is not None and not isinstance(recipe, Recipe):
         recipe = Recipe.read(recipe)
     if recipe and recipe.corpus and not recipe.corpus.is_off and not sources:
-        raise NgmError("the recipe has weights for a corpus; give its index with --corpus, or remove them")
+        raise NgmError("the recipe has weights for a corpus; give it with --corpus, or remove them")
 
     exportable = is_exportable(model)
     path = Path(os.path.abspath(default_folder(model) if exportable else model))  # noqa: PTH100
@@ -95,14 +101,12 @@ def transform(
         files = ModelFiles.find(temporary.enter_context(exported(model)) if exportable else model)
         check_hosting(files)
         loaded = files.load()
-        earlier = _take_out_memory(loaded, passes) if sources else None
+        earlier, removed = _take_out_memory(loaded, passes) if sources else (None, [])
         recipe = recipe or (Recipe.of(earlier) if earlier else Recipe())
         options = _stated(**_corpus_options(earlier, recipe)) | options
         corpus_pass = None
         if sources and not _adds_nothing(recipe, options):
-            corpus_pass = _corpus_pass(
-                files, sources, fields, recipe, corpus_size, folder, device, temporary, **options
-            )
+            corpus_pass = _corpus_pass(files, sources, fields, recipe, folder, device, temporary, **options)
         steps: list[SplicePass] = [corpus_pass] if corpus_pass else []  # first, so that NGM shares its window
         if ngm and (recipe.ngm or overrides):
             steps.append(NgmPass(replace(recipe.ngm or NgmSettings(), **overrides)))
@@ -113,9 +117,16 @@ def transform(
         memory, nodes_added = _apply(loaded, stated, steps, passes)
         if memory.history_layers < raised:
             raise NgmError("nothing would be left of the model's memory; use the original model")
-        extra = {NAMES_FILE: {"documents": document_names(corpus_pass.index)}} if corpus_pass else {}
+        extra = {NAMES_FILE: names_record(corpus_pass.index)} if corpus_pass else {}
         written = write_folder(
-            loaded, files, folder, memory.history_layers - raised, extra, force=force, inputs=inputs
+            loaded,
+            files,
+            folder,
+            memory.history_layers - raised,
+            extra,
+            force=force,
+            inputs=inputs,
+            removed=removed,
         )
     graph, switched_off = folder / files.graph.relative_to(files.folder), bool(sources) and not corpus_pass
     return Transformed(
@@ -135,20 +146,26 @@ def _stated(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _take_out_memory(model: ir.Model, passes: Sequence[SplicePass]) -> Memory | None:
+def _take_out_memory(
+    model: ir.Model, passes: Sequence[SplicePass]
+) -> tuple[Memory | None, list[ir.ExternalTensor]]:
+    """Returns its record, and those of its tensors that lie in data files."""
+    before = list(model.graph.initializers.values())
     if (memory := Memory.of(model)) is not None:
         if memory.passes and not passes:
             raise NgmError(f"the model holds {memory.passes[0]}, a pass of your own; give it again in Python")
         with well_formed():
             remove_memory(model)
-    return memory
+    gone = (value.const_value for value in before if value.name not in model.graph.initializers)
+    return memory, [tensor for tensor in gone if isinstance(tensor, ir.ExternalTensor)]
 
 
 def _corpus_options(earlier: Memory | None, recipe: Recipe) -> dict[str, Any]:
     """What holds unless the caller says otherwise."""
     had = (earlier and earlier.corpus) or {}
     neighbours = recipe.corpus.uses_neighbours if recipe.corpus else had.get("neighbours")
-    return {"neighbours": neighbours, "strength": had.get("strength"), "adjustable": had.get("adjustable")}
+    kept = {name: had.get(name) for name in ("strength", "adjustable")}
+    return kept | {"neighbours": neighbours, "corpus_size": had.get("pruned_to")}
 
 
 def _adds_nothing(recipe: Recipe, options: dict[str, Any]) -> bool:
@@ -162,18 +179,19 @@ def _corpus_pass(
     sources: list[Path],
     fields: Sequence[str] | None,
     recipe: Recipe,
-    size: int | str | None,
     output: Path,
     device: str,
     temporary: ExitStack,
     neighbours: bool = False,
+    corpus_size: int | str | None = None,
     **options: Any,
 ) -> CorpusPass:
     check_neighbours(recipe.corpus, neighbours)  # before the long work
     index = open_corpus(sources, files.folder, fields, temporary)
-    if size is not None:
+    if corpus_size is not None:
         plan = scorer.MIXTURE if isinstance(recipe.corpus, CorpusWeights) else scorer.NETWORK
-        index = pruned(index, size, plan, neighbours, temporary)
+        index = pruned(index, corpus_size, plan, neighbours, temporary)
+        options["pruned_to"] = corpus_size
     if not neighbours:
         return CorpusPass(index, recipe.corpus, **options)
     from ngm_onnx.pipeline.keys import keys_of  # it runs the model, and so needs a runtime

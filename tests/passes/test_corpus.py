@@ -185,7 +185,7 @@ def test_a_corpus_that_is_switched_off_stays_out_of_the_model(index, tmp_path, n
 
 def test_weights_with_no_corpus_are_refused(tmp_path):
     recipe = ngm_onnx.Recipe(corpus=ngm_onnx.CorpusWeights(bias=-5))
-    with pytest.raises(ngm_onnx.NgmError, match="give its index with --corpus"):
+    with pytest.raises(ngm_onnx.NgmError, match="give it with --corpus"):
         ngm_onnx.transform(zoo.model("llama"), tmp_path / "out", recipe=recipe)
 
 

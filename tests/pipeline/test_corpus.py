@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,8 @@ from onnxruntime.quantization import quantize_dynamic
 import ngm_onnx
 from ngm_onnx import NgmError
 from ngm_onnx.cli import main
+from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.generation.sources import Sources
 from ngm_onnx.measure import corpus_reference
 from tests.driver import Driver
 from tests.measure import texts
@@ -64,7 +67,9 @@ def test_a_new_corpus_replaces_the_old_and_ships_no_weights(notes, tmp_path, for
     changed = {
         name.name for name, digest in hashes(new.folder).items() if hashes(old.folder).get(name) != digest
     }
-    assert changed <= {new.model.name, new.tables.name} and new.tables.name in changed
+    assert (
+        changed <= {new.model.name, new.tables.name, "ngm_onnx.documents.json"} and new.tables.name in changed
+    )
     assert new.model.stat().st_size < 0.7 * sum(path.stat().st_size for path in model.parent.glob("*.onnx*"))
     assert not any(FIRST[0].astype("f").tobytes() in path.read_bytes() for path in new.folder.iterdir())
 
@@ -136,8 +141,8 @@ def test_a_corpus_is_pruned_to_its_budget(model, tmp_path, size):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"strength": 2}, "--strength is for a corpus"),
-        ({"neighbours": True}, "--neighbours is for a corpus"),
+        ({"strength": 2}, "--strength takes --corpus"),
+        ({"neighbours": True}, "--neighbours takes --corpus"),
         ({"corpus": True, "strength": -1}, "0 or more"),
         ({"corpus": True, "corpus_size": "lots"}, "like 200MB"),
         ({"corpus": True, "corpus_size": 100}, "too small"),
@@ -176,3 +181,70 @@ def test_a_quantiser_leaves_the_memory_exact(model, notes, tmp_path, quantise, n
         actual, corpus_reference.mix(done.model, np.array(IDS), base[0], states[0]), atol=2e-3
     )
     assert np.abs(actual - log_softmax(base[0])).max() > 1
+
+
+def test_the_old_text_goes_even_if_another_tool_saved_it_among_the_weights(model, notes, tmp_path):
+    old = ngm_onnx.transform(model, tmp_path / "old", corpus=notes / "first")
+    onnx.save(onnx.load(old.model), old.model, save_as_external_data=True, location="all.bin")
+    text = FIRST[0].astype("f").tobytes()
+    assert text in (old.folder / "all.bin").read_bytes()
+    new = ngm_onnx.transform(old.folder, tmp_path / "new", corpus=notes / "second")
+    assert not any(text in path.read_bytes() for path in new.folder.iterdir())
+    fresh = ngm_onnx.transform(model, tmp_path / "fresh", corpus=notes / "second")
+    np.testing.assert_array_equal(logits(new), logits(fresh))
+
+
+def test_a_replacement_keeps_the_size_and_may_turn_neighbours_on_and_off(model, notes, tmp_path):
+    done = ngm_onnx.transform(model, tmp_path / "first", corpus=notes, corpus_size="3MB")
+    for neighbours in (True, False):
+        done = ngm_onnx.transform(
+            done.folder, tmp_path / str(neighbours), corpus=notes, neighbours=neighbours
+        )
+        assert (done.memory.corpus["neighbours"], done.memory.corpus["pruned_to"]) == (neighbours, "3MB")
+
+
+def test_the_names_of_another_corpus_are_not_used(model, notes, tmp_path):
+    old, new = (
+        ngm_onnx.transform(model, tmp_path / name, corpus=notes / name) for name in ("first", "second")
+    )
+
+    def source():
+        return Sources(ModelFiles.find(new.folder)).of([], SECOND[1, :20].tolist())[0].document
+
+    assert source() == "1.txt"
+    shutil.copy(old.folder / "ngm_onnx.documents.json", new.folder)
+    assert source() == "document 1"
+
+
+def test_no_absolute_path_is_kept_beside_a_relative_one(model, notes, tmp_path, monkeypatch):
+    monkeypatch.chdir(notes)
+    done = ngm_onnx.transform(model, tmp_path / "out", corpus=[notes / "first/0.txt", Path("second/1.txt")])
+    assert json.loads((done.folder / "ngm_onnx.documents.json").read_text())["documents"] == [
+        "0.txt",
+        "1.txt",
+    ]
+
+
+def test_an_index_that_is_built_again_loses_its_keys(model, notes, tmp_path):
+    index = ngm_onnx.build_index(notes / "first", model, tmp_path / "index").path
+    ngm_onnx.transform(model, tmp_path / "out", corpus=index, neighbours=True)
+    assert list(index.glob("keys-*"))
+    ngm_onnx.build_index(notes / "second", model, index, force=True)
+    assert not list(index.glob("keys-*"))
+
+
+@pytest.mark.parametrize(("corpus", "cause"), [([], "empty list"), ("nope.txt", "does not exist")])
+def test_a_corpus_that_is_not_there_is_refused_even_at_strength_0(model, tmp_path, corpus, cause):
+    with pytest.raises(NgmError, match=cause):
+        ngm_onnx.transform(model, tmp_path / "out", corpus=corpus, strength=0)
+
+
+def test_the_prompt_outranks_the_corpus(model, notes, tmp_path):
+    path = ngm_onnx.transform(model, tmp_path / "out", corpus=notes, ngm=False).model
+    start, in_corpus, other = FIRST[0, :8].tolist(), FIRST[0, 8], 2
+
+    def boost(stated):
+        ids = [*start, stated, *start]
+        return (Driver(path).logits([ids]) - Driver(model).logits([ids]))[0, -1, in_corpus]
+
+    assert boost(other) < boost(in_corpus) - 2

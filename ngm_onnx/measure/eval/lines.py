@@ -29,9 +29,7 @@ def exact_lines(tokenizer: Tokenizer, windows: Sequence[np.ndarray], best: np.nd
 def line_spans(texts: list[str]) -> Iterator[tuple[int, int]]:
     """Each line's first token that is more than white space, and the token that holds its end."""
     for before, last in pairwise(at for at, text in enumerate(texts) if "\n" in text):
-        if (
-            first := next(
-                (at for at in range(before + 1, last + 1) if texts[at].partition("\n")[0].strip()), None
-            )
-        ) is not None:
-            yield first, last
+        begun = texts[before].rpartition("\n")[2].strip()  # then the line's start would be given
+        starts = [at for at in range(before + 1, last + 1) if texts[at].partition("\n")[0].strip()]
+        if starts and not begun:
+            yield starts[0], last

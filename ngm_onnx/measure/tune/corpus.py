@@ -8,9 +8,11 @@ from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.neighbours import Keys
 from ngm_onnx.corpus.pruning import choose_passages, stretches
 from ngm_onnx.corpus.retokenize import temporary_index
+from ngm_onnx.errors import NgmError
 from ngm_onnx.generation.loop import Generator
 from ngm_onnx.measure.tune import fitting
 from ngm_onnx.measure.tune.evidence import Evidence, Observer
+from ngm_onnx.measure.windows import MIN_TOKENS_TO_SPLIT
 from ngm_onnx.passes.settings import ScorerWeights
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.runner import Runner
@@ -28,6 +30,8 @@ def hold_out(
 ) -> tuple[list[np.ndarray], Index, Keys | None]:
     """Passages of at most `tokens` in all, and the index and the keys of the rest."""
     held = choose_passages(index, min(tokens, int(_MOST_HELD_OUT * index.num_tokens)), seed)
+    if held.sum() < MIN_TOKENS_TO_SPLIT:
+        raise NgmError(f"{index.num_tokens} tokens of corpus are too few to hold any out; give --text")
     rest = temporary.enter_context(temporary_index(stretches(index, ~held), index.path))
     if keys is not None:
         moved_to = np.zeros(len(held), np.int32)

@@ -39,6 +39,8 @@ class CorpusPass(SplicePass):
     keys: Keys | None = None
     strength: float = 1.0
     adjustable: bool = False
+    pruned_to: int | str | None = None
+    """The size that `index` was cut down to, for the record."""
 
     def __post_init__(self) -> None:
         self.strength = checked_strength(self.strength)
@@ -78,6 +80,8 @@ class CorpusPass(SplicePass):
                 "neighbours": self.keys is not None,
                 "strength": self.strength,
                 "adjustable": self.adjustable,
+                "pruned_to": self.pruned_to,
+                "default_weights": self.weights is None,
                 "weights" if isinstance(self._weights, CorpusWeights) else "scorer": asdict(self._weights),
             }
 

@@ -1,5 +1,8 @@
 """Read a corpus back out of the model that holds it."""
 
+import hashlib
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -21,3 +24,12 @@ def stored_documents(model: ir.Model) -> list[np.ndarray]:
     """Each document's ids; none if the model has no corpus."""
     tokens = stored_table(model, "tokens")
     return [] if tokens is None else split_documents(tokens[MAX_LENGTH:].astype(np.int32), SEPARATOR)
+
+
+def digest(documents: Iterable[np.ndarray]) -> str:
+    """Ties NAMES_FILE to the corpus that it was written for."""
+    whole = hashlib.sha256()
+    for ids in documents:
+        if len(ids):
+            whole.update(np.append(ids, SEPARATOR).astype("<i4").tobytes())
+    return whole.hexdigest()[:16]
