@@ -124,7 +124,7 @@ def test_the_part_of_a_text_that_is_in_the_corpus_changes_nothing(model, index, 
 
 
 def test_a_corpus_that_does_not_help_gets_no_share(model, index, tmp_path):
-    text = texts.write(tmp_path / "text.jsonl", texts.sampled(model, 8))
+    text = texts.write(tmp_path / "text.jsonl", texts.sampled(model))
     done = ngm_onnx.tune(model, text, corpus=index, ngm=False)
     tuned = ngm_onnx.transform(model, tmp_path / "tuned", corpus=index, recipe=done.recipe).folder
     found = ngm_onnx.evaluate(tuned, texts.write(text, phrases(1, 2)))
