@@ -97,7 +97,13 @@ def well_formed() -> AbstractContextManager[None]:
 
 
 def _shows_memory(interface: Interface, graph: ir.Graph) -> bool:
-    """With our names and metadata gone: scattered logits, or a last cache tensor that holds raw tokens."""
+    """With our names and metadata gone: ids looked up in a table made by counting, scattered logits, or a
+    last cache tensor that holds raw tokens."""
+    tables = (
+        flow.operand(node, 0) for node, slot in interface.tokens.uses() if node.op_type == "Gather" and slot
+    )
+    if any("Range" in flow.operators(flow.upstream(table)) for table in tables):
+        return True
     logits = branches.output_in(graph, interface.logits)
     node = logits.producer()
     if "ScatterElements" in flow.operators([logits, *filter(None, node.inputs if node else ())]):

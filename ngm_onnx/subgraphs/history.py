@@ -46,10 +46,10 @@ def place_by_mask(mask_BT: FLOAT, ones_BS1: INT32) -> tuple[INT32, FLOAT]:
     # Padding goes to entry -1, which is then spare.
     ordinal_BT = op.Cast(count_BT * mask_BT - 1.0, to=INT32.dtype)
     from_the_end_BS1 = op.CumSum(ones_BS1, 1, exclusive=1) - op.ReduceSum(ones_BS1, [1])
-    count_BS1 = op.GatherElements(op.Unsqueeze(count_BT, [2]), from_the_end_BS1, axis=1)
-    return op.Cast(count_BS1 - 1.0, to=INT32.dtype), op.ScatterElements(
-        position_BT, ordinal_BT, position_BT, axis=1
-    )
+    # Not GatherElements, whose negative indices OpenVINO gets wrong in a batch.
+    count_BS1 = op.Gather(count_BT, op.Gather(from_the_end_BS1, 0), axis=1)
+    of_ordinal_BT = op.ScatterElements(position_BT, ordinal_BT, position_BT, axis=1)
+    return op.Cast(count_BS1 - 1.0, to=INT32.dtype), of_ordinal_BT
 
 
 @script()

@@ -56,7 +56,7 @@ def transformers_js(browser, graph, device, **options):
 
 
 def jsep(browser, graph, device):
-    data = [{"path": file.name, "data": browser.address(file)} for file in graph.parent.glob("*data")]
+    data = [{"path": file.name, "data": browser.address(file)} for file in graph.parent.glob("*data*")]
     visit = browser.visit(
         "/onnxruntime.html",
         graph=browser.address(graph),

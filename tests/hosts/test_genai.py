@@ -133,7 +133,7 @@ def test_a_step_does_not_copy_a_shared_buffer(app, folder, tmp_path):
         return {
             e["name"].removesuffix("_kernel_time"): e["args"]["output_size"]
             for e in events
-            if e["cat"] == "Node"
+            if e["cat"] == "Node" and e["args"]["op_name"] != "Reshape"  # which is a view
         }
 
     small, large = output_sizes(64), output_sizes(512)

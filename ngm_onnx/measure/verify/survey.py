@@ -117,6 +117,7 @@ def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
             wanted[STREAM.format(layer)] = [flow.operand(first[layer], 0), *(named[name] for name in others)]
             wanted[TERM.format(layer)] = [flow.operand(first[layer], 1)]
         sums.append(wanted)
+    model.graph.sort()
     tap(model, sums)
 
 
