@@ -33,7 +33,7 @@ def write_texts():
     phrases = ["How many apples did she buy?", "It is two per day.", "The cat sat.", "We went home."]
     Path("notes").mkdir()
     for name in ("notes.txt", "other-notes.txt", "more-notes.txt", "notes/a.txt"):
-        Path(name).write_text(" ".join(rng.choices(phrases, k=12 if name != "notes/a.txt" else 40)))
+        Path(name).write_text(" ".join(rng.choices(" ".join(phrases).split(), k=200)))
     line = json.dumps({"question": phrases[0], "answer": phrases[1]})
     Path("train.jsonl.gz").write_bytes(gzip.compress(line.encode()))
 
