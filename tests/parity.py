@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy import special
+from tokenizers import Tokenizer
 
 import ngm_onnx
 from ngm_onnx.measure import reference
@@ -82,3 +83,17 @@ def assert_parity_however_fed(path, inputs, with_and_without, tolerance=FP32):
 
 def _expected(arch, inputs, settings):
     return expected(pytorch(arch), inputs, **settings)
+
+
+def example_text(zoo):
+    """How the docs' examples must start with the memory, which the base would continue otherwise."""
+    tokenizer = Tokenizer.from_file(str(zoo.checkpoint("qwen2") / "tokenizer.json"))
+    texts = []
+    for which in (0, 1):  # with the memory and without
+        ids = tokenizer.encode("The cat sat on the").ids
+        for _ in range(12):
+            ids.append(int(expected("qwen2", ids)[which, -1].argmax()))
+        # A random model soon emits a stray byte, which each host shows in its own way.
+        texts.append(tokenizer.decode(ids).partition("\N{REPLACEMENT CHARACTER}")[0])
+    assert any(ours != base for ours, base in zip(*texts, strict=False))
+    return texts[0]

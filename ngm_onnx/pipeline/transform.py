@@ -21,7 +21,7 @@ from ngm_onnx.folders import StrPath, check_output
 from ngm_onnx.passes.corpus import CorpusPass, check_neighbours, scorer
 from ngm_onnx.passes.corpus.stored import NAMES_FILE
 from ngm_onnx.passes.ngm import NgmPass
-from ngm_onnx.passes.settings import CorpusWeights, NgmSettings, checked_strength
+from ngm_onnx.passes.settings import NgmSettings, checked_strength
 from ngm_onnx.passes.splice import SplicePass, Surgery
 from ngm_onnx.pipeline.corpus import names_record, open_corpus, pruned, saved_keys
 from ngm_onnx.pipeline.output import write_folder
@@ -189,8 +189,7 @@ def _corpus_pass(
     check_neighbours(recipe.corpus, neighbours)  # before the long work
     index = open_corpus(sources, files.folder, fields, temporary)
     if corpus_size is not None:
-        plan = scorer.MIXTURE if isinstance(recipe.corpus, CorpusWeights) else scorer.NETWORK
-        index = pruned(index, corpus_size, plan, neighbours, temporary)
+        index = pruned(index, corpus_size, scorer.plan_for(recipe.corpus), neighbours, temporary)
         options["pruned_to"] = corpus_size
     if not neighbours:
         return CorpusPass(index, recipe.corpus, **options)

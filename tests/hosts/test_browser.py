@@ -8,12 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 import ngm_onnx
 from tests.hosts.browser import PageError, launch
 from tests.hosts.test_corpus import check as check_with_corpus
-from tests.parity import FP32, IDS, NGM, assert_parity, expected, transformed, without_rounded_activations
+from tests.parity import (
+    FP32,
+    IDS,
+    NGM,
+    assert_parity,
+    example_text,
+    expected,
+    transformed,
+    without_rounded_activations,
+)
 from tests.test_docs import BLOCK, ROOT
 from tests.zoo.architectures import WIDTH
 from tests.zoo.quantised import stop_rounding_activations
@@ -152,13 +160,4 @@ def test_the_page_in_the_docs(zoo, browser):
     visit = browser.visit("/index.html")
     assert_ran_on("webgpu", visit, steps=12)
     assert all(url.startswith((browser.origin, "blob:")) for url in visit.fetched)
-
-    tokenizer = Tokenizer.from_file(str(zoo.checkpoint("qwen2") / "tokenizer.json"))
-    texts = []
-    for which in (0, 1):  # with the memory and without
-        ids = tokenizer.encode("The cat sat on the").ids
-        for _ in range(12):
-            ids.append(int(expected("qwen2", ids)[which, -1].argmax()))
-        texts.append(tokenizer.decode(ids).partition("\N{REPLACEMENT CHARACTER}")[0])
-    assert any(ours != base for ours, base in zip(*texts, strict=False))
-    assert visit.output.startswith(texts[0])
+    assert visit.output.startswith(example_text(zoo))

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer
 
 import ngm_onnx
-from tests.parity import NGM, expected
+from tests.parity import NGM, example_text
 from tests.zoo.cache import node_modules
 
 PAGE = Path(__file__).parents[2] / "docs/hosts.md"
@@ -32,13 +31,4 @@ def test_example(zoo, tmp_path, host):
         command = ["node", "--input-type=module", "--eval", code]
     printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
 
-    tokenizer = Tokenizer.from_file(str(zoo.checkpoint("qwen2") / "tokenizer.json"))
-    texts = []
-    for which in (0, 1):  # with the memory and without
-        ids = tokenizer.encode("The cat sat on the").ids
-        for _ in range(12):
-            ids.append(int(expected("qwen2", ids)[which, -1].argmax()))
-        # A random model soon emits a stray byte, which each host shows in its own way.
-        texts.append(tokenizer.decode(ids).partition("\N{REPLACEMENT CHARACTER}")[0].encode())
-    assert any(ours != base for ours, base in zip(*texts, strict=False))
-    assert printed.startswith(texts[0])
+    assert printed.startswith(example_text(zoo).encode())

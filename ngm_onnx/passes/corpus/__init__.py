@@ -46,7 +46,7 @@ class CorpusPass(SplicePass):
         self.strength = checked_strength(self.strength)
         self._weights = self.weights or scorer.default_weights(neighbours=self.keys is not None)
         check_neighbours(self._weights, self.keys is not None)
-        self._plan = scorer.MIXTURE if isinstance(self._weights, CorpusWeights) else scorer.NETWORK
+        self._plan = scorer.plan_for(self._weights)
 
     @cached_property
     def _tables(self) -> Tables:

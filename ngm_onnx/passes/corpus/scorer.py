@@ -32,6 +32,10 @@ _LEAST_DOUBT = 1e-3
 _SLOTS = NETWORK.block + 1 + len(NETWORK.orders) * NETWORK.followers
 
 
+def plan_for(weights: ScorerWeights | CorpusWeights | None) -> Plan:
+    return MIXTURE if isinstance(weights, CorpusWeights) else NETWORK
+
+
 def default_weights(neighbours: bool) -> ScorerWeights:
     """Fitted by benchmarks/fit_scorer.py."""
     stored = files(__package__) / ("neighbours.json" if neighbours else "counts.json")
