@@ -11,7 +11,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from tests.zoo import genai
+from tests.zoo import genai, seq2seq
 from tests.zoo.architectures import (
     ARCHITECTURES,
     NEEDS_TRANSFORMERS_5,
@@ -26,7 +26,7 @@ __all__ = ["ARCHITECTURES", "FORMS", "PRETRAINED", "checkpoint", "copy", "model"
 
 
 def checkpoint(arch) -> Path:
-    """The Hugging Face folder of a name in ARCHITECTURES or PRETRAINED, or of smolvlm-decoder."""
+    """The Hugging Face folder of a name in ARCHITECTURES, SEQ2SEQ or PRETRAINED, or of smolvlm-decoder."""
     if arch in PRETRAINED:
         from huggingface_hub import snapshot_download
 
@@ -34,6 +34,8 @@ def checkpoint(arch) -> Path:
         return Path(snapshot_download(PRETRAINED[arch], allow_patterns=patterns, ignore_patterns="*/*"))
     if arch == "smolvlm-decoder":
         save = partial(save_text_decoder, checkpoint("smolvlm"))
+    elif arch in seq2seq.SEQ2SEQ:
+        save = partial(seq2seq.save_checkpoint, arch)
     elif arch in NEEDS_TRANSFORMERS_5:
         save = partial(genai.call, save_checkpoint, arch)
     else:

@@ -127,15 +127,21 @@ def save_checkpoint(arch, folder):
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(zlib.crc32(arch.encode()))
         model = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings))
-        # The usual initial values would hide faults: flat logits, zero biases, a zero row for padding.
-        for weight in model.parameters():
-            weight.copy_(0.1 * torch.randn_like(weight) + (weight if weight.ndim == 1 else 0))
+        randomise(model)
         model.get_input_embeddings().weight.mul_(3)
         for name, weight in model.named_parameters():
             if arch == "llama-loud" and name.split(".")[-2] in ("embed_tokens", "o_proj", "down_proj"):
                 weight.mul_(500)
     model.save_pretrained(folder)
-    _tokenizer().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
+def randomise(model):
+    """The usual initial values would hide faults: flat logits, zero biases, a zero row for padding."""
+    import torch
+
+    for weight in model.parameters():
+        weight.copy_(0.1 * torch.randn_like(weight) + (weight if weight.ndim == 1 else 0))
 
 
 def save_text_decoder(source, folder):
@@ -151,7 +157,7 @@ def save_text_decoder(source, folder):
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
 
 
-def _tokenizer():
+def make_tokenizer():
     """Byte-level BPE: three special tokens, every byte, and pairs of common letters."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import GPT2TokenizerFast

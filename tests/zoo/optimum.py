@@ -4,11 +4,16 @@ import shutil
 import warnings
 
 from tests import zoo
+from tests.zoo.seq2seq import SEQ2SEQ
+
+_TASKS = dict.fromkeys(SEQ2SEQ, "text2text-generation")
+_TASKS |= {"whisper": "automatic-speech-recognition", "trocr": "image-to-text"}
 
 
-def export(arch, folder, task="text-generation-with-past", **options):
+def export(arch, folder, task=None, **options):
     from optimum.exporters.onnx import main_export
 
+    task = task or _TASKS.get(arch, "text-generation") + "-with-past"
     with warnings.catch_warnings(action="ignore"):
         main_export(str(zoo.checkpoint(arch)), folder, task=task, do_validation=False, **options)
 
