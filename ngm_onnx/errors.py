@@ -1,4 +1,4 @@
-"""The one exception that a user's input can cause, and the message for a missing extra."""
+"""The exception that a user's input can cause, and the message for a missing extra."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ _EXTRA_OF_MODULE = {
     "huggingface_hub": "index",
     "inscriptis": "documents",
     "jinja2": "index",
+    "jiwer": "audio",
     "lm_eval": "eval",
     "lxml": "documents",
     "mammoth": "documents",
@@ -18,10 +19,14 @@ _EXTRA_OF_MODULE = {
     "openvino": "openvino",
     "optimum": "export",
     "pathspec": "index",
+    "PIL": "audio",
     "pyarrow": "documents",
     "pydivsufsort": "index",
     "pypdfium2": "documents",
     "scipy": "cpu",
+    "sentencepiece": "export",
+    "soundfile": "audio",
+    "soxr": "audio",
     "tokenizers": "index",
     "torch": "export",
     "transformers": "export",
@@ -30,6 +35,10 @@ _EXTRA_OF_MODULE = {
 
 class NgmError(Exception):
     """A refusal. The message names the cause and is meant for the user."""
+
+
+class NoPlaceForNgm(NgmError):
+    """The model is sound, but NGM cannot be placed in it for certain. A corpus or terms still can."""
 
 
 def first_line(error: BaseException) -> str:

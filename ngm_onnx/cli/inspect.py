@@ -42,9 +42,11 @@ def run(args: argparse.Namespace) -> Reply:
     unrecorded = "present, but its metadata was dropped" if found.has_memory else "none"
     rows = [
         ("model", f"{found.model} (opset {found.opset})"),
-        ("layers", found.num_layers),
-        ("width", f"{found.hidden_size}, {found.stream_dtype}"),
-        ("embedding", f"{found.embedding}, {found.embedding_dtype}"),
+        ("layers", f"{found.num_layers}" + ", in the decoder of an encoder-decoder" * found.has_encoder),
+        ("no place for NGM", f"{found.why_no_ngm}; --corpus and --terms work")
+        if found.why_no_ngm
+        else ("width", f"{found.hidden_size}, {found.stream_dtype}"),
+        ("embedding", f"{found.embedding}, {found.embedding_dtype}" if found.embedding else "not found"),
         ("vocabulary", found.vocab_size or "not stated"),
         ("cache", found.cache),
         *(describe_memory(found.memory) if found.memory else [("memory", unrecorded)]),

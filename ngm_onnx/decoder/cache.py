@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from ngm_onnx.decoder import branches, flow
+from ngm_onnx.decoder import branches, flow, quantised
 from ngm_onnx.decoder.attention import ATTENTION_OPS, GroupedAttention
 from ngm_onnx.errors import NgmError
 
@@ -16,8 +16,6 @@ _PREFIX = re.compile(r"^(past_key_values|present_key_values|past|present)")
 class Role(Enum):
     SELF = auto()
     """Keys or values of the decoder's own tokens, as [batch, heads, positions, size]."""
-    CROSS = auto()
-    """Those of an encoder's output, which do not change from step to step."""
     RECURRENT = auto()
     """Any other state, such as a convolution's. It cannot be cut back to an earlier position."""
 
@@ -40,11 +38,9 @@ class State:
 
     @property
     def role(self) -> Role:
-        if ".encoder." in str(self.declared.name):
-            return Role.CROSS
         if (writer := self.writer()) is None or flow.rank_of(self.declared) != 4:
             return Role.RECURRENT
-        appends = writer.op_type == "Concat" and writer.attributes.get_int("axis") in (2, -2)
+        appends = quantised.operator(writer) == "Concat" and writer.attributes.get_int("axis") in (2, -2)
         holds_positions = appends or self.past is None or writer.op_type in ATTENTION_OPS
         return Role.SELF if holds_positions else Role.RECURRENT
 
@@ -76,12 +72,19 @@ class State:
         """The node that extends it, or else forms it; by default in the first body."""
         assert self.present.graph is not None
         body = body or branches.bodies(self.present.graph)[0]
-        return flow.origin(branches.output_in(body, self.present)).producer()
+        return flow.origin(
+            branches.output_in(body, self.present), flow.COPIES | quantised.ROUNDING
+        ).producer()
 
 
 def is_state(value: ir.Value) -> bool:
     is_length = value.dtype in (ir.DataType.INT32, ir.DataType.INT64)
     return _PREFIX.match(str(value.name)) is not None and not is_length
+
+
+def is_cross(value: ir.Value) -> bool:
+    """Keys or values of an encoder's output, which do not change from step to step."""
+    return is_state(value) and re.search(r"\.encoder\.|_cross_", str(value.name)) is not None
 
 
 def pair(pasts: list[ir.Value], presents: list[ir.Value]) -> list[State]:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ngm_onnx.decoder import flow
+from ngm_onnx.decoder import flow, quantised
+from ngm_onnx.decoder.attention import ATTENTION_OPS
 from ngm_onnx.decoder.interface import Interface
-from ngm_onnx.errors import NgmError
+from ngm_onnx.errors import NoPlaceForNgm
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Embedding:
         first, *rest = self.nodes
         if first.op_type == "EmbedLayerNormalization":
             return [ir.node("Gather", [self.table, ids])]
-        copies = [flow.copy(first, [first.inputs[0], ids, *first.inputs[2:]])]
+        copies = [flow.copy(first, [self.table, ids, *first.inputs[2:]])]
         for node in rest:
             copies.append(flow.copy(node, [copies[-1].outputs[0], *node.inputs[1:]]))
         return copies
@@ -47,22 +48,35 @@ def find_embedding(interface: Interface, body: list[ir.Node]) -> Embedding:
         for node in body
         if (table := _table_read(node, interface.tokens)) is not None and table not in computed
     ]
+    if len(lookups) > 1:  # the others are embeddings for each layer, which join later
+        attention = (node for node in body if quantised.operator(node) in ATTENTION_OPS | {"Softmax"})
+        needed = flow.upstream(next(attention, body[-1]).outputs[0])
+        lookups = [(node, table) for node, table in lookups if node.outputs[0] in needed]
     if len(lookups) != 1:
-        raise NgmError(f"expected one embedding lookup of input_ids, found {len(lookups)}")
+        raise NoPlaceForNgm(f"expected one embedding lookup of input_ids, found {len(lookups)}")
     node, table = lookups[0]
-    nodes, outputs = [node], tuple(node.outputs)
-    if not flow.dtype_of(node.outputs[0]).is_floating_point():
-        # ONNX Runtime's optimiser gives each reader a dequantisation of its own.
-        readers = [reader for reader in body if node.outputs[0] in reader.inputs]
-        alike = len({(reader.op_type, *reader.inputs) for reader in readers}) == 1
-        if not (alike and _dequantises_by_one_scale(readers[0])):
-            raise NgmError("the embedding table is quantised in a way that is not supported")
-        nodes, outputs = [node, readers[0]], tuple(reader.outputs[0] for reader in readers)
-    return Embedding(outputs, _width(node, table), flow.dtype_of(outputs[0]), tuple(nodes), table)
+    nodes = (node, *_dequantisation(node, table, body))
+    if len(nodes) > 1:
+        table = flow.origin(table, {"DequantizeLinear"})
+    dtype = flow.dtype_of(nodes[-1].outputs[0])
+    return Embedding(tuple(node.outputs), _width(node, table), dtype, nodes, table)
+
+
+def _dequantisation(lookup: ir.Node, table: ir.Value, body: list[ir.Node]) -> list[ir.Node]:
+    """The node, if any, that turns stored rows into floats: before the lookup in QDQ, and else after it."""
+    if (maker := table.producer()) and _dequantises_by_one_scale(maker):
+        return [maker]
+    if flow.dtype_of(lookup.outputs[0]).is_floating_point():
+        return []
+    # ONNX Runtime's optimiser gives each reader a dequantisation of its own.
+    readers = (node for node in body if node.inputs[:1] == (lookup.outputs[0],))
+    if reader := next(filter(_dequantises_by_one_scale, readers), None):
+        return [reader]
+    raise NoPlaceForNgm("the embedding table is quantised in a way that is not supported")
 
 
 def _dequantises_by_one_scale(node: ir.Node) -> bool:
-    return node.op_type == "DequantizeLinear" and flow.rank_of(flow.operand(node, 1)) == 0
+    return node.op_type == "DequantizeLinear" and flow.shape_of(flow.operand(node, 1)) in ([], [1])
 
 
 def _table_read(node: ir.Node, ids: ir.Value) -> ir.Value | None:
@@ -89,5 +103,5 @@ def _width(lookup: ir.Node, table: ir.Value) -> int:
 
 def _known(width: int | None) -> int:
     if not width:
-        raise NgmError("the graph does not state the width of the embedding")
+        raise NoPlaceForNgm("the graph does not state the width of the embedding")
     return width

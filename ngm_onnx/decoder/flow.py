@@ -103,10 +103,18 @@ _TYPED_LIKE = {
 }
 
 
+def shape_of(value: ir.Value) -> ir.Shape | None:
+    """As the graph states it, or as the tensor in a Constant node has it."""
+    if value.shape is None and (node := value.producer()) and node.op_type == "Constant":
+        tensor = ir.convenience.get_const_tensor(value)
+        return None if tensor is None else ir.Shape(tensor.shape.dims)
+    return value.shape
+
+
 def static_dim(value: ir.Value, axis: int) -> int | None:
-    dim = value.shape[axis] if value.shape is not None and len(value.shape) else None
+    dim = shape[axis] if (shape := shape_of(value)) is not None and len(shape) else None
     return dim if isinstance(dim, int) else None
 
 
 def rank_of(value: ir.Value) -> int | None:
-    return None if value.shape is None else len(value.shape)
+    return None if (shape := shape_of(value)) is None else len(shape)

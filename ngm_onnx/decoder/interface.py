@@ -13,7 +13,8 @@ from ngm_onnx.decoder.memory import is_ours
 from ngm_onnx.errors import NgmError
 
 _USUAL_INPUTS = frozenset({"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"})
-_ADDS = flow.COPIES | {"Add"}
+_FROM_THE_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
+_TAKE_FEATURES = frozenset({"Add", "Gemm", "MatMul", "Mul"})
 
 
 @dataclass(frozen=True)
@@ -22,17 +23,21 @@ class Interface:
 
     graph: ir.Graph
     inputs: dict[str, ir.Value]
-    """All but the cache."""
+    """All but the cache, and what comes from an encoder."""
     logits: ir.Value
     states: list[State]
+    encoded: list[ir.Value]
+    """The inputs that come from an encoder, as its output or as the cache of that."""
 
     @classmethod
     def of(cls, graph: ir.Graph) -> "Interface":
         inputs = {str(value.name): value for value in graph.inputs if not value.is_initializer()}
         if any(node.op_type == "PagedAttention" for node in branches.nodes(graph)):
             raise NgmError("the model uses paged attention, whose packed batches can't carry a history")
-        if any(name.startswith(("encoder_", "decoder_")) for name in inputs):
-            raise NgmError("this is part of an encoder-decoder model; only decoder-only models are supported")
+        if "decoder_input_ids" in inputs:
+            raise NgmError(
+                "this graph holds both an encoder and a decoder; export them as graphs of their own"
+            )
         if not {"input_ids", "inputs_embeds"} & inputs.keys():
             raise NgmError(f"not a language model: no input_ids or inputs_embeds among {list(inputs)[:6]}")
         logits = next((value for value in graph.outputs if value.name == "logits"), None)
@@ -42,9 +47,11 @@ class Interface:
         for name, rank in (("input_ids", 2), ("attention_mask", 2), ("inputs_embeds", 3)):
             if name in inputs and flow.rank_of(inputs[name]) not in (None, rank):
                 raise NgmError(f"{name} has shape {inputs[name].shape}; it must have {rank} dimensions")
+        from_encoder = [name for name in inputs if name in _FROM_THE_ENCODER or cache.is_cross(inputs[name])]
+        encoded = [inputs.pop(name) for name in from_encoder]
         pasts = [inputs.pop(name) for name in list(inputs) if cache.is_state(inputs[name])]
-        presents = list(filter(cache.is_state, graph.outputs))
-        return cls(graph, inputs, logits, cache.pair(pasts, presents))
+        presents = [value for value in graph.outputs if cache.is_state(value) and not cache.is_cross(value)]
+        return cls(graph, inputs, logits, cache.pair(pasts, presents), encoded)
 
     @property
     def tokens(self) -> ir.Value:
@@ -64,7 +71,8 @@ class Interface:
 
     @property
     def gives_one_position(self) -> bool:
-        return flow.static_dim(self.logits, 1) == 1
+        """However many tokens it is given. An encoder-decoder that says so is only ever given one."""
+        return flow.static_dim(self.logits, 1) == 1 and not self.encoded
 
     @property
     def gives_last_logits(self) -> bool:
@@ -72,13 +80,25 @@ class Interface:
         return self.gives_one_position or any("logits_to_keep" in name for name in self.inputs)
 
     def may_hide_state(self, name: str) -> bool:
-        """Whether an unknown input could be a mask or a cache. Flags, lengths and added features can't."""
+        """Whether an unknown input could be a mask or a cache.
+
+        Flags and lengths cannot, nor floats that are only added or multiplied in, as an adapter's weights
+        or an image's features are, unless they go into a softmax or come out again.
+        """
         value = self.inputs[name]
         if name in _USUAL_INPUTS or not value.uses() or flow.rank_of(value) in (0, 1):
             return False
-        is_float = value.dtype is not None and value.dtype.is_floating_point()
-        is_only_added = {node.op_type for node in value.consumers()} <= _ADDS
-        return not (is_float and flow.rank_of(value) == 3 and is_only_added)
+        known = {self.logits, *(state.present for state in self.states)}
+        twins = (
+            output for output in self.graph.outputs if output not in known and output.shape == value.shape
+        )
+        if value.dtype is None or not value.dtype.is_floating_point() or any(twins):
+            return True
+        nodes = branches.nodes(self.graph)
+        live = flow.downstream(nodes, [self.tokens])
+        own = flow.downstream((node for node in nodes if live.isdisjoint(node.outputs)), [value])
+        meetings = {node for part in own for node in part.consumers() if not live.isdisjoint(node.outputs)}
+        return not all(node.op_type in _TAKE_FEATURES and not _scores(node.outputs[0]) for node in meetings)
 
     @property
     def closes_gaps(self) -> bool:
@@ -91,3 +111,12 @@ class Interface:
         """The key and value tensors of each attention layer."""
         own, layer = [state for state in self.states if state.role is Role.SELF], attrgetter("layer")
         return [list(group) for _, group in groupby(sorted(own, key=layer), layer)]
+
+
+def _scores(value: ir.Value) -> bool:
+    """Whether it goes into a softmax, with no product of matrices between."""
+    on_the_way = flow.COPIES | flow.RESHAPES | {"Add", "Clip", "Max", "Where"}
+    return any(
+        node.op_type == "Softmax" or (node.op_type in on_the_way and _scores(node.outputs[0]))
+        for node in value.consumers()
+    )

@@ -8,13 +8,16 @@ import onnx_ir as ir
 
 from ngm_onnx.errors import NgmError, check_format
 
-FORMAT = 2
+FORMAT = 3
+"""It added `terms`."""
 METADATA_KEY = "ngm_onnx"
 
 PREFIX = "ngm_onnx/"
 """Starts the name of each node and inner value that we add."""
 STRENGTH = "ngm_onnx.strength"
-"""The initializer that scales the corpus memory. It may be an input as well."""
+"""The initializer that scales the corpus memory and the terms. It may be an input as well."""
+SEPARATOR = 2**24
+"""Between the documents of a corpus in a model."""
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Memory:
     passes: list[str] = field(default_factory=list)
     """The class names of the user's own passes."""
     format: int = FORMAT
+    terms: dict[str, Any] | None = None
 
     def store(self, model: ir.Model) -> None:
         model.metadata_props[METADATA_KEY] = json.dumps(asdict(self))

@@ -1,5 +1,6 @@
 """`inspect`: what the finder sees in a model."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,23 +11,27 @@ from ngm_onnx.decoder.finder import find_decoder, well_formed
 from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import Memory, has_memory
+from ngm_onnx.errors import NoPlaceForNgm
 from ngm_onnx.folders import StrPath
 
 
-@dataclass(frozen=True)
+@dataclass
 class Summary:
     model: Path
     opset: int
     num_layers: int
-    hidden_size: int
     vocab_size: int | None
-    embedding: str
-    embedding_dtype: str
-    stream_dtype: str
     cache: str
     has_memory: bool
     memory: Memory | None
     """None also where another tool has dropped the record of a memory."""
+    has_encoder: bool
+    why_no_ngm: str | None
+    """If NGM has no place, some of the rest is not known."""
+    hidden_size: int | None = None
+    embedding: str | None = None
+    embedding_dtype: str | None = None
+    stream_dtype: str | None = None
 
 
 def inspect(model: StrPath) -> Summary:
@@ -37,20 +42,25 @@ def inspect(model: StrPath) -> Summary:
     with well_formed():
         remove_memory(loaded)
         decoder = find_decoder(loaded, None if transformed else stated_layer_counts(files))
-        body = decoder.bodies[0]
-        return Summary(
-            model=files.graph,
-            opset=loaded.opset_imports[""],
-            num_layers=len(body.layers),
-            hidden_size=decoder.hidden_size,
-            vocab_size=flow.static_dim(decoder.interface.logits, -1),
-            embedding=str(body.embedding),
-            embedding_dtype=body.embedding.dtype.numpy().name,
-            stream_dtype=body.layers[0].dtype.numpy().name,
-            cache=_describe_cache(decoder.interface),
-            has_memory=transformed,
-            memory=memory,
+        body, found = (
+            decoder.bodies[0],
+            Summary(
+                model=files.graph,
+                opset=loaded.opset_imports[""],
+                num_layers=decoder.num_layers,
+                vocab_size=flow.static_dim(decoder.interface.logits, -1),
+                cache=_describe_cache(decoder.interface),
+                has_memory=transformed,
+                memory=memory,
+                has_encoder=bool(decoder.interface.encoded),
+                why_no_ngm=decoder.why_no_ngm(),
+            ),
         )
+        with suppress(NoPlaceForNgm):
+            found.hidden_size, found.embedding = body.embedding.width, str(body.embedding)
+            found.embedding_dtype = body.embedding.dtype.numpy().name
+            found.stream_dtype = body.layers[0].dtype.numpy().name
+        return found
 
 
 def _describe_cache(interface: Interface) -> str:

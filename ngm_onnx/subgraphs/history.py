@@ -39,6 +39,11 @@ def place_by_length(ones_BS1: INT32, last_B: INT32) -> tuple[INT32, INT32, INT32
 
 
 @script()
+def last_of(ones_BT: FLOAT) -> INT32:
+    return op.Cast(op.ReduceSum(ones_BT, [1]) - 1.0, to=INT32.dtype)
+
+
+@script()
 def place_by_mask(mask_BT: FLOAT, ones_BS1: INT32) -> tuple[INT32, FLOAT]:
     """In a cache that keeps its padding: each new token's ordinal, and the position of every ordinal."""
     count_BT = op.CumSum(mask_BT, 1)

@@ -46,7 +46,9 @@ def save_checkpoint(arch, folder):
     auto, tokenizer = transformers.AutoModelForSeq2SeqLM, make_tokenizer()
     if arch == "trocr":
         encoder = transformers.ViTConfig(**_IMAGE, image_size=32, patch_size=8)
-        config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, config, **_TEXT)
+        config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+            encoder, config, **_TEXT
+        )
         auto = transformers.AutoModelForImageTextToText
         transformers.ViTImageProcessor(size=32).save_pretrained(folder)
     if arch == "whisper":

@@ -31,7 +31,9 @@ class History:
         attention = GroupedAttention.of(slots[0].like.writer(body.graph)) if has_past else None
         self._encoding = encoding = _encoding(interface, attention, slots)(build, decoder, slots)
         by_length = (
-            ByLength(build, encoding.ones(), attention) if attention and interface.closes_gaps else None
+            ByLength(build, encoding.ones(), attention.last_position)
+            if attention and interface.closes_gaps
+            else None
         )
         if attention is None:
             self.presents = writers.by_concat(build, slots, encoding.rows(), has_past)
@@ -42,19 +44,20 @@ class History:
                 build, attention, slots, encoding.rows(), attention.last_position
             )
         self._stored = self.presents if has_past else []
-        self._places = by_length or ByMask(build, self._encoding.ones(), self._mask(interface.mask))
+        self._places = by_length or self._by_mask(interface.mask)
 
     def window(self, size: int) -> tuple[ir.Value, ir.Value]:
         """Each new position's newest `size` tokens, as int32 ids or embeddings, and which of them exist."""
         seen = self._build.call(history.exists, self._places.ordinal, np.arange(size, dtype=np.int32))
         return self._encoding.read(self._stored, self._places.positions, size), seen
 
-    def _mask(self, given: ir.Value | None) -> ir.Value:
-        if given is not None:
-            return float_mask(self._build, given)
-        if self._stored:
-            return ones_along(self._build, self._stored[0], [1, 3])
-        return ones_along(self._build, self._encoding.new, [2])
+    def _by_mask(self, mask: ir.Value | None) -> ByMask | ByLength:
+        """With no mask, every position holds a token."""
+        build, ones = self._build, self._encoding.ones()
+        if mask is not None:
+            return ByMask(build, ones, float_mask(build, mask))
+        held = (self._stored[0], [1, 3]) if self._stored else (self._encoding.new, [2])
+        return ByLength(build, ones, build.call(history.last_of, ones_along(build, *held)))
 
 
 def _reads_its_past(body: ir.Graph, state: State) -> bool:

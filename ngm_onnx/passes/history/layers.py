@@ -37,7 +37,7 @@ def declare_layers(decoder: Decoder) -> list[Slot]:
     like = _model_layer(interface)
     capacity = sum(math.prod(state.row_shape) for state in like)
     count = math.ceil(decoder.hidden_size / capacity) if interface.takes_embeddings else 1
-    slots = [_slot(state, decoder.num_layers + extra) for extra in range(count) for state in like]
+    slots = [_slot(state, decoder.first_history_layer + extra) for extra in range(count) for state in like]
     interface.graph.inputs.extend(slot.past for slot in slots if slot.past)
     return slots
 

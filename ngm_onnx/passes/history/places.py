@@ -4,7 +4,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder import flow
-from ngm_onnx.decoder.attention import GroupedAttention
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.subgraphs import history
 
@@ -14,9 +13,10 @@ _FP32 = ir.DataType.FLOAT
 class ByLength:
     """The cache has no gaps, so a token's position is its ordinal."""
 
-    def __init__(self, build: Builder, ones: ir.Value, attention: GroupedAttention) -> None:
+    def __init__(self, build: Builder, ones: ir.Value, last: ir.Value) -> None:
+        """`last` is each row's newest position."""
         self._build = build
-        self.step = start, offset, _ = build.call(history.place_by_length, ones, attention.last_position)
+        self.step = start, offset, _ = build.call(history.place_by_length, ones, last)
         self.ordinal = build.op("Add", start, offset)
 
     def positions(self, back: np.ndarray) -> ir.Value:
