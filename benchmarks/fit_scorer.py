@@ -28,7 +28,8 @@ from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.measure.tune import fitting
 from ngm_onnx.measure.tune.evidence import Evidence, Observer
 from ngm_onnx.measure.windows import sample_windows
-from ngm_onnx.passes.corpus import scorer
+from ngm_onnx.passes.corpus import features, scorer
+from ngm_onnx.passes.settings import Network
 from ngm_onnx.pipeline.keys import keys_of
 
 FITTED = ("gsm8k", "wikitext", "other-python", "clinical")
@@ -39,7 +40,9 @@ HIDDEN_UNITS, STEPS, RATE = 48, 15_000, 6e-3
 
 
 def all_names(neighbours: bool) -> list[str]:
-    return [name for some in scorer.feature_names(neighbours) for name in some]
+    return [
+        name for some in features.names(Network.NEIGHBOURS if neighbours else Network.COUNTS) for name in some
+    ]
 
 
 def untrained(neighbours: bool) -> ScorerWeights:
@@ -103,10 +106,10 @@ def gather(
 def without_neighbours(seen: Evidence) -> Evidence:
     """What the same window would have shown with counts alone."""
     names, wider = all_names(False), all_names(True)
-    features = seen.features[:, [wider.index(name) for name in names]]
-    kept = features[:, [names.index(f"share_{order}") for order in scorer.NETWORK.orders]].any(1)
+    columns = seen.features[:, [wider.index(name) for name in names]]
+    kept = columns[:, [names.index(f"share_{order}") for order in features.PLAN.orders]].any(1)
     return Evidence(
-        features[kept],
+        columns[kept],
         np.ones(kept.sum(), np.float32),
         seen.p[kept],
         seen.wanted[kept],

@@ -107,7 +107,7 @@ def shape_of(value: ir.Value) -> ir.Shape | None:
     """As the graph states it, or as the tensor in a Constant node has it."""
     if value.shape is None and (node := value.producer()) and node.op_type == "Constant":
         tensor = ir.convenience.get_const_tensor(value)
-        return None if tensor is None else ir.Shape(tensor.shape.dims)
+        return None if tensor is None else ir.Shape(tensor.shape.numpy())
     return value.shape
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -69,6 +70,14 @@ class CorpusWeights:
         return bias + _LARGEST_FEATURE * sum(max(weight, 0) for weight in others) < _NO_SHARE
 
 
+class Network(Enum):
+    """Each has features and default weights of its own."""
+
+    COUNTS = "counts"
+    NEIGHBOURS = "neighbours"
+    SPEECH = "speech"
+
+
 @dataclass(frozen=True)
 class ScorerWeights:
     """A network of one hidden layer. Each list has an entry for each hidden unit."""
@@ -91,6 +100,12 @@ class ScorerWeights:
     @property
     def uses_neighbours(self) -> bool:
         return "cosine" in self.hidden
+
+    @property
+    def network(self) -> Network:
+        if "starts_word" in self.hidden:
+            return Network.SPEECH
+        return Network.NEIGHBOURS if self.uses_neighbours else Network.COUNTS
 
 
 def checked_strength(strength: float) -> float:

@@ -31,6 +31,8 @@ class Splice(Builder):
         """For each layer, the output of its latest hook."""
         self.exposed: dict[str, ir.Value] = {}
         """Inner values that `tune` and `inspect` may ask to see, by name."""
+        self.recent_text: tuple[int, ir.Value] | None = None
+        """The widest that `matching.recent_text` has made, and its size."""
         self._windows: dict[int, tuple[ir.Value, ir.Value]] = {}
         self._examples: dict[ir.Value, trial.Example] = {}
 

@@ -7,17 +7,8 @@ F counts a tree node's keys, R a block's rows, O the orders, K a summary's follo
 the block's followers, then each order's.
 """
 
-from onnxscript import BOOL, FLOAT, INT32, INT64, script
+from onnxscript import FLOAT, INT32, INT64, script
 from onnxscript import opset18 as op
-
-from ngm_onnx.corpus.tables import UNSEEN
-
-_UNSEEN = float(UNSEEN)
-
-
-@script()
-def context(ids_BSW: INT32, seen_BSW: BOOL) -> FLOAT:
-    return op.Unsqueeze(op.Where(seen_BSW, op.Cast(ids_BSW, to=FLOAT.dtype), _UNSEEN), [3])
 
 
 @script()

@@ -10,7 +10,7 @@ The ∞-gram paper's mixture (arXiv 2401.17377), P = (1 - λ) p + λ c / C, is s
 C also counts the candidates, O the kinds of evidence, and X the features.
 """
 
-from onnxscript import BOOL, FLOAT, INT32, script
+from onnxscript import FLOAT, INT32, script
 from onnxscript import opset18 as op
 
 LEAST_PROBABILITY = 1e-35
@@ -18,31 +18,38 @@ LEAST_PROBABILITY = 1e-35
 
 
 @script()
-def model_view(logits_BSV: FLOAT, candidate_BSC: INT32) -> tuple[FLOAT, FLOAT]:
+def probabilities(logits_BSV: FLOAT) -> FLOAT:
+    return op.Unsqueeze(op.Softmax(logits_BSV, axis=2), [2])
+
+
+@script()
+def model_view(p_BS1V: FLOAT, candidate_BS1C: INT32) -> tuple[FLOAT, FLOAT]:
     """p of the candidates, and of the model's own favourite."""
-    p_BSV = op.Softmax(logits_BSV, axis=2)
-    p_BSC = op.Max(op.GatherElements(p_BSV, candidate_BSC, axis=2), LEAST_PROBABILITY)
-    return op.Unsqueeze(p_BSC, [2]), op.Unsqueeze(op.ReduceMax(p_BSV, [2]), [2])
+    p_BS1C = op.Max(op.GatherElements(p_BS1V, candidate_BS1C, axis=3), LEAST_PROBABILITY)
+    return p_BS1C, op.ReduceMax(p_BS1V, [3])
 
 
 @script()
 def candidate_features(
-    count_BSOC: FLOAT, total_BSO1: FLOAT, p_BS1C: FLOAT, echoed_BS1C: FLOAT, offsets_X1: FLOAT
+    count_BSOC: FLOAT, total_BSO1: FLOAT, p_BS1C: FLOAT, others_BSXC: FLOAT, offsets_X1: FLOAT
 ) -> FLOAT:
-    """The logs of c, of the count C * p that the model expects, and of p; then c / C, p and the echo."""
+    """The logs of c, of the count C * p that the model expects, and of p; then c / C, p and any others."""
     logs_BSXC = op.Log(op.Concat(count_BSOC, total_BSO1 * p_BS1C, p_BS1C, axis=2) + offsets_X1)
-    return op.Concat(logs_BSXC, count_BSOC / (total_BSO1 + 0.5), p_BS1C, echoed_BS1C, axis=2)
+    return op.Concat(logs_BSXC, count_BSOC / (total_BSO1 + 0.5), p_BS1C, others_BSXC, axis=2)
 
 
 @script()
-def token_traits(count_V: FLOAT, size: FLOAT, vocabulary: FLOAT) -> FLOAT:
+def token_traits(count_V: FLOAT, size: FLOAT, vocabulary: FLOAT, unseen_1X: FLOAT) -> FLOAT:
     """For each id: 1; its log count in the corpus; whether it is there at all; and by how much it is
-    commoner, or rarer, than Zipf's law would have it. A runtime works this out as it loads."""
+    commoner, or rarer, than Zipf's law would have it. Row -1 is zeros.
+
+    A runtime works this out as it loads.
+    """
     count_V1 = op.Unsqueeze(count_V, [1])
     usual_V1 = size * 0.1 / op.Unsqueeze(op.Range(0.0, vocabulary, 1.0) + 10.0, [1])
     ratio_V1 = op.Log((count_V1 + 0.3) / (usual_V1 + 0.3))
     known_V1 = op.Min(count_V1, 1.0)
-    return op.Concat(
+    traits_VX = op.Concat(
         op.Max(known_V1, 1.0),
         op.Log(count_V1 + 1.0),
         known_V1,
@@ -50,12 +57,13 @@ def token_traits(count_V: FLOAT, size: FLOAT, vocabulary: FLOAT) -> FLOAT:
         op.Relu(0.0 - ratio_V1),
         axis=1,
     )
+    return op.Concat(traits_VX, unseen_1X, axis=0)
 
 
 @script()
-def familiarity(ids_BSW: INT32, seen_BSW: BOOL, traits_VX: FLOAT) -> tuple[FLOAT, FLOAT]:
+def familiarity(recent_BSW: FLOAT, traits_VX: FLOAT) -> tuple[FLOAT, FLOAT]:
     """How many recent tokens there are, and the means of their traits: is this text like the corpus?"""
-    sums_BS1X = op.Unsqueeze(op.Cast(seen_BSW, to=FLOAT.dtype), [2]) @ op.Gather(traits_VX, ids_BSW)
+    sums_BS1X = op.ReduceSum(op.Gather(traits_VX, op.Cast(recent_BSW, to=INT32.dtype)), [2])
     recent_BS11 = op.Gather(sums_BS1X, [0], axis=3)
     means_BS1X = op.Gather(sums_BS1X, [1, 2, 3, 4], axis=3) / op.Max(recent_BS11, 1.0)
     return recent_BS11, op.Reshape(means_BS1X, [0, 0, -1, 1])
@@ -63,7 +71,7 @@ def familiarity(ids_BSW: INT32, seen_BSW: BOOL, traits_VX: FLOAT) -> tuple[FLOAT
 
 @script()
 def echo(
-    context_BSW1: FLOAT,
+    recent_BSW: FLOAT,
     candidate_BS1C: FLOAT,
     newest_L1: INT32,
     earlier_LJ: INT32,
@@ -76,7 +84,6 @@ def echo(
     The echo is the longest match among the J earlier places, less a fraction for its distance.
     It comes again for the candidate that followed there, and as 0 for the others.
     """
-    recent_BSW = op.Squeeze(context_BSW1, [3])
     same_BSLJ = op.Gather(recent_BSW, earlier_LJ, axis=2) == op.Gather(recent_BSW, newest_L1, axis=2)
     rank_BS1J = op.ReduceMin(op.Where(same_BSLJ, matched_LJ, ended_LJ), [2])
     echo_BS11 = op.ReduceMax(rank_BS1J, [3])
@@ -86,9 +93,9 @@ def echo(
 
 
 @script()
-def agreement(weight_BSOM: FLOAT, total_BSO1: FLOAT, p_BS1M: FLOAT) -> FLOAT:
-    """The mean p of each order's followers."""
-    return (weight_BSOM @ op.Reshape(p_BS1M, [0, 0, -1, 1])) / (total_BSO1 + 0.5)
+def over_followers(weight_BSOM: FLOAT, total_BSO1: FLOAT, x_BS1M: FLOAT) -> FLOAT:
+    """The mean x of each order's followers."""
+    return (weight_BSOM @ op.Reshape(x_BS1M, [0, 0, -1, 1])) / (total_BSO1 + 0.5)
 
 
 @script()

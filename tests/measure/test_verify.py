@@ -290,7 +290,7 @@ def other_recorded_weights(model):
     [
         other_recorded_weights,
         _scaling("network", 0.98),
-        _scaling("agreement", 0),
+        _scaling("over_followers", 0),
         _scaling("familiarity", 0.9),
         _scaling("nearest_keys", 0.9),
         _rewriting("summary_of", np.zeros_like),

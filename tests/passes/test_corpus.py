@@ -12,6 +12,7 @@ from ngm_onnx.measure import corpus_reference
 from ngm_onnx.measure.tune import fitting
 from ngm_onnx.measure.tune.evidence import Observer
 from ngm_onnx.passes.corpus import scorer
+from ngm_onnx.passes.settings import Network
 from tests import zoo
 from tests.driver import Driver
 from tests.parity import FP16, FP32, NGM, assert_parity, expected, log_softmax
@@ -128,7 +129,7 @@ def test_tuning_sees_the_losses_that_the_graph_gives(tmp_path):
     index, ids = index_of([RARE, RARE[10:40]], tmp_path), np.array([*RARE[:25], 1, *RARE[100:110]])
     graph = log_softmax(Driver(with_corpus(index, tmp_path, ngm=False)).logits([ids])[0])
     seen = Observer(zoo.model("llama"), None, ngm_onnx.CorpusPass(index)).observe(ids)
-    losses = fitting.losses(seen, scorer.default_weights(neighbours=False))
+    losses = fitting.losses(seen, scorer.default_weights(Network.COUNTS))
     np.testing.assert_allclose(losses, -graph[np.arange(len(ids) - 1), ids[1:]], atol=FP32)
 
 

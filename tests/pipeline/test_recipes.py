@@ -12,6 +12,7 @@ import ngm_onnx
 from ngm_onnx import CorpusWeights, NgmError, NgmSettings, Recipe
 from ngm_onnx.measure import reference
 from ngm_onnx.passes.corpus.scorer import default_weights
+from ngm_onnx.passes.settings import Network
 from tests.decoder.test_damage import damaged
 from tests.parity import IDS, assert_parity_however_fed, expected
 
@@ -34,7 +35,8 @@ def test_the_shipped_recipes(name, settings):
 
 
 @pytest.mark.parametrize(
-    "recipe", [Recipe(), FULL, Recipe(None, CorpusWeights()), Recipe(corpus=default_weights(neighbours=True))]
+    "recipe",
+    [Recipe(), FULL, Recipe(None, CorpusWeights()), Recipe(corpus=default_weights(Network.NEIGHBOURS))],
 )
 @pytest.mark.parametrize("saved", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}])
 def test_a_recipe_reads_back_however_it_was_saved(tmp_path, recipe, saved):

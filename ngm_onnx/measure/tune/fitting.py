@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ngm_onnx.measure.tune.evidence import Evidence
-from ngm_onnx.passes.corpus.scorer import feature_names
+from ngm_onnx.passes.corpus import features
 from ngm_onnx.passes.settings import ScorerWeights
 from ngm_onnx.progress import progress
 
@@ -67,7 +67,7 @@ def fit(
 
 
 def _names(weights: ScorerWeights) -> list[str]:
-    return [name for names in feature_names(weights.uses_neighbours) for name in names]
+    return [name for names in features.names(weights.network) for name in names]
 
 
 def _as_network(weights: ScorerWeights) -> _Network:

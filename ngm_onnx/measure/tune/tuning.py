@@ -22,7 +22,7 @@ from ngm_onnx.measure.tune.search import SIZES, Search
 from ngm_onnx.measure.windows import Texts, halves, sample_windows, scored_tokens
 from ngm_onnx.passes.corpus import CorpusPass
 from ngm_onnx.passes.corpus.scorer import default_weights
-from ngm_onnx.passes.settings import CorpusWeights, NgmSettings, ScorerWeights
+from ngm_onnx.passes.settings import CorpusWeights, Network, NgmSettings, ScorerWeights
 from ngm_onnx.pipeline.corpus import open_corpus, saved_keys
 from ngm_onnx.pipeline.keys import keys_of
 from ngm_onnx.pipeline.recipe import Recipe
@@ -174,7 +174,7 @@ def _with_corpus(
     judged, fitted = held_out[::every], searched + [ids for at, ids in enumerate(held_out) if at % every]
     observer, start = (
         Observer(model, done.recipe.ngm, memory, device),
-        default_weights(memory.keys is not None),
+        default_weights(Network.NEIGHBOURS if memory.keys else Network.COUNTS),
     )
     weights = fit_scorer(observer, Runner(model, device, remove_memory), start, fitted, seed)
     seen = Evidence.join([observer.observe(ids) for ids in progress("judging", judged)])

@@ -10,13 +10,16 @@ from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.neighbours import Keys, Neighbours
 from ngm_onnx.corpus.tables import MAX_LENGTH, Tables
 from ngm_onnx.decoder import flow
-from ngm_onnx.decoder.memory import STRENGTH, Memory
+from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
-from ngm_onnx.passes.corpus import candidates, lookup, scorer
+from ngm_onnx.passes import matching
+from ngm_onnx.passes.corpus import candidates, features, lookup, scorer
 from ngm_onnx.passes.history.encodings import vocabulary_of
-from ngm_onnx.passes.settings import CorpusWeights, ScorerWeights, checked_strength
+from ngm_onnx.passes.settings import CorpusWeights, Network, ScorerWeights, checked_strength
 from ngm_onnx.passes.splice import Splice, SplicePass
+from ngm_onnx.subgraphs import speech
 from ngm_onnx.subgraphs.scorer import presence
+from ngm_onnx.text.spelling import Spelling
 
 _FP32 = ir.DataType.FLOAT
 
@@ -41,12 +44,18 @@ class CorpusPass(SplicePass):
     adjustable: bool = False
     pruned_to: int | str | None = None
     """The size that `index` was cut down to, for the record."""
+    hears: bool = False
+    """Whether the model transcribes speech, which has default weights of its own."""
 
     def __post_init__(self) -> None:
         self.strength = checked_strength(self.strength)
-        self._weights = self.weights or scorer.default_weights(neighbours=self.keys is not None)
+        usual = Network.SPEECH if self.hears else Network.NEIGHBOURS if self.keys else Network.COUNTS
+        self._weights = self.weights or scorer.default_weights(usual)
         check_neighbours(self._weights, self.keys is not None)
         self._plan = scorer.plan_for(self._weights)
+        self._for_speech = (
+            isinstance(self._weights, ScorerWeights) and self._weights.network is Network.SPEECH
+        )
 
     @cached_property
     def _tables(self) -> Tables:
@@ -59,18 +68,19 @@ class CorpusPass(SplicePass):
     def splice(self, into: Splice) -> None:
         if self._weights.is_off:
             return
-        logits, largest = (
-            flow.static_dim(into.decoder.interface.logits, -1),
-            self._tables.token_counts.nonzero()[0][-1],
-        )
-        if logits and largest >= logits:
+        counts, logits = self._tables.token_counts, flow.static_dim(into.decoder.interface.logits, -1)
+        if logits and (largest := counts.nonzero()[0][-1]) >= logits:
             raise NgmError(f"the corpus holds token {largest}, and the model has only {logits} logits")
-        if self._plan is scorer.NETWORK:  # the widest window first, so that the others are cut from it
-            into.recent_ids(scorer.RECENT, ir.DataType.INT32)
-        sources = [lookup.by_counts(into, self._tables, self._plan)]
+        if self._for_speech and not into.decoder.interface.encoded:
+            raise NgmError("the corpus's weights were fitted for speech, and this model has no encoder")
+        counts = np.pad(counts, (0, max(vocabulary_of(into.decoder) - len(counts), 0)))
+        spelling = Spelling(self.index.path, len(counts)) if into.decoder.interface.encoded else None
+        size = MAX_LENGTH if self._for_speech or self._plan is scorer.MIXTURE else features.RECENT
+        recent = matching.recent_text(into, size, spelling.is_text if spelling else None)
+        sources = [lookup.by_counts(into, recent, self._tables, self._plan)]
         if self._neighbours:
             sources.append(lookup.by_neighbours(into, self._neighbours))
-        into.replace_logits(partial(self._boosted, into, sources))
+        into.replace_logits(partial(self._boosted, into, sources, recent, counts, spelling))
 
     def record(self, memory: Memory) -> None:
         if not self._weights.is_off:
@@ -85,28 +95,32 @@ class CorpusPass(SplicePass):
                 "weights" if isinstance(self._weights, CorpusWeights) else "scorer": asdict(self._weights),
             }
 
-    def _boosted(self, into: Splice, sources: list[lookup.Source], logits: ir.Value) -> ir.Value:
-        dtype = flow.dtype_of(logits)
-        found = candidates.gather(into, sources, into.cast(logits, dtype, _FP32))
+    def _boosted(
+        self,
+        into: Splice,
+        sources: list[lookup.Source],
+        recent: ir.Value,
+        counts: np.ndarray,
+        spelling: Spelling | None,
+        logits: ir.Value,
+    ) -> ir.Value:
+        """`spelling` is for an encoder-decoder, whose marks get no boost."""
+        in_fp32 = into.cast(logits, flow.dtype_of(logits), _FP32)
+        found = candidates.gather(into, sources, in_fp32, len(counts) * self._for_speech)
         if isinstance(self._weights, CorpusWeights):
             score = scorer.mixture(into, found, self._weights)
         else:
-            counts = self._tables.token_counts
-            counts = np.pad(counts, (0, max(vocabulary_of(into.decoder) - len(counts), 0)))
-            score = scorer.network(into, found, self._weights, counts)
+            seen = features.make(into, found, recent, counts, spelling if self._for_speech else None)
+            score = scorer.network(into, seen, self._weights)
         present = into.call(presence, found.counts)
-        into.exposed |= {"ids": found.ids, "presence": present, "p": found.p}
-        boost = into.op("Squeeze", into.op("Mul", into.op("Mul", score, present), self._strength(into)), [2])
-        raised = into.op(
-            "Add", into.op("GatherElements", logits, found.ids, axis=2), into.cast(boost, _FP32, dtype)
-        )
-        return into.op("ScatterElements", logits, found.ids, raised, axis=2)
-
-    def _strength(self, into: Splice) -> ir.Value:
-        graph = into.model.graph
-        if STRENGTH not in graph.initializers:
-            value = ir.tensor(np.array(self.strength, np.float32), name=STRENGTH)
-            graph.register_initializer(ir.val(STRENGTH, _FP32, [], const_value=value))
-            if self.adjustable:
-                graph.inputs.append(graph.initializers[STRENGTH])
-        return graph.initializers[STRENGTH]
+        if found.bar is not None:
+            present = into.call(speech.favoured, present, found.p, found.bar)
+        if spelling:
+            is_text = into.op("Gather", matching.text_table(into, spelling.is_text), found.ids)
+            present = into.op("Mul", present, is_text)
+        score = into.op("Mul", score, matching.strength(into, self.strength, self.adjustable))
+        if self._for_speech:
+            score = into.call(speech.conserved, score, found.p, present, found.tokens)
+        ids, boost = (into.op("Squeeze", value, [2]) for value in (found.ids, into.op("Mul", score, present)))
+        into.exposed |= {"ids": ids, "presence": present, "p": found.p}
+        return matching.boosted(into, logits, ids, boost)

@@ -6,30 +6,46 @@ import onnx_ir as ir
 
 from ngm_onnx.passes.corpus.lookup import Source
 from ngm_onnx.passes.splice import Splice
-from ngm_onnx.subgraphs import corpus, scorer
+from ngm_onnx.subgraphs import corpus, scorer, speech
+
+FAVOURITES = 24
+"""For speech, so many of the model's likeliest tokens are candidates too."""
 
 
 class Candidates(NamedTuple):
-    """A token may stand several times, and then has the same evidence and the same boost each time."""
+    """A token may stand several times, and then has the same evidence and the same boost each time.
+
+    Each value is [batch, position, kind or 1, candidate or 1].
+    """
 
     sources: list[Source]
     ids: ir.Value
-    """[batch, position, candidate], in int32. The others are [batch, position, kind or 1, candidate or 1]."""
+    """In int32."""
     tokens: ir.Value
     counts: ir.Value
     totals: ir.Value
     p: ir.Value
     top_p: ir.Value
+    bar: ir.Value | None
+    """The p above which a token is a favourite."""
 
 
-def gather(into: Splice, sources: list[Source], logits: ir.Value) -> Candidates:
+def gather(into: Splice, sources: list[Source], logits: ir.Value, favour_among: int = 0) -> Candidates:
+    """For favourites, `favour_among` is the number of logits."""
+
     def joined(values: list[ir.Value], axis: int) -> ir.Value:
         return into.op("Concat", *values, axis=axis) if len(values) > 1 else values[0]
 
-    tokens = joined([source.token for source in sources], axis=3)
+    p, slots, bar = into.call(scorer.probabilities, logits), [source.token for source in sources], None
+    if favour_among:
+        numbers = into.op("Range", 0.0, float(favour_among), 1.0)
+        favourites, bar = into.call(speech.favourites, p, numbers, [min(FAVOURITES + 1, favour_among)])
+        slots.append(favourites)
+    tokens = joined(slots, axis=3)
     counts = joined(
         [into.call(corpus.tally, tokens, source.token, source.weight) for source in sources], axis=2
     )
-    ids = into.op("Squeeze", into.op("Cast", tokens, to=ir.DataType.INT32), [2])
+    ids = into.op("Cast", tokens, to=ir.DataType.INT32)
     totals = joined([source.total for source in sources], axis=2)
-    return Candidates(sources, ids, tokens, counts, totals, *into.call(scorer.model_view, logits, ids))
+    own_p, top_p = into.call(scorer.model_view, p, ids)
+    return Candidates(sources, ids, tokens, counts, totals, own_p, top_p, bar)

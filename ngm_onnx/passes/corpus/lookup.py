@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ngm_onnx.corpus import neighbours as near
 from ngm_onnx.corpus.tables import MAX_LENGTH, Plan, Tables
+from ngm_onnx.passes import matching
 from ngm_onnx.passes.splice import Splice
 from ngm_onnx.subgraphs import corpus, neighbours, ngm
 
@@ -31,16 +32,12 @@ class Source(NamedTuple):
 
 
 def table(into: Splice, name: str, array: np.ndarray) -> ir.Value:
-    """Behind an Identity, which a runtime drops, and which keeps quantisers from taking it for weights."""
-    return into.op("Identity", into.table(TABLE.format(name), array))
+    return matching.table(into, TABLE.format(name), array)
 
 
-def by_counts(into: Splice, tables: Tables, plan: Plan) -> Source:
-    context = into.call(corpus.context, *into.recent_ids(MAX_LENGTH, ir.DataType.INT32))
-    lengths, block = np.arange(MAX_LENGTH)[:, None], into.value(np.int32(0))
-    for depth, keys in enumerate(tables.levels):
-        level, fanout = table(into, f"level.{depth}", keys), np.int32(keys.shape[2] + 1)
-        block = into.call(corpus.descend, context, block, level, 2.0 ** lengths[::-1], fanout)
+def by_counts(into: Splice, recent: ir.Value, tables: Tables, plan: Plan) -> Source:
+    context, lengths = matching.newest(into, recent, MAX_LENGTH), np.arange(MAX_LENGTH)[:, None]
+    block = matching.search(into, "corpus", tables.levels, context)
     tokens, position = (
         table(into, "tokens", tables.tokens),
         into.op("Gather", table(into, "blocks", tables.blocks), block),
