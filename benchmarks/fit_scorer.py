@@ -39,14 +39,14 @@ UNRELATED_SHARE, RECITED_SHARE = 0.45, 0.02
 HIDDEN_UNITS, STEPS, RATE = 48, 15_000, 6e-3
 
 
-def all_names(neighbours: bool) -> list[str]:
+def all_names(network: Network) -> list[str]:
     return [
-        name for some in features.names(Network.NEIGHBOURS if neighbours else Network.COUNTS) for name in some
+        name for some in features.names(network) for name in some
     ]
 
 
-def untrained(neighbours: bool) -> ScorerWeights:
-    rng, names = np.random.default_rng(0), all_names(neighbours)
+def untrained(network: Network) -> ScorerWeights:
+    rng, names = np.random.default_rng(0), all_names(network)
     hidden = {name: rng.normal(0, 0.05, HIDDEN_UNITS).tolist() for name in names}
     return ScorerWeights(hidden, [0.0] * HIDDEN_UNITS, rng.normal(0, 0.02, HIDDEN_UNITS).tolist())
 
@@ -89,7 +89,7 @@ def gather(
                 temporary_index(stretches(index, choose_passages(index, size)), model)
             )
         keys = keys_of(ModelFiles.find(model), index, index.path) if neighbours else None
-        observer = Observer(model, None, CorpusPass(index, untrained(neighbours), keys))
+        observer = Observer(model, None, CorpusPass(index, untrained(Network.NEIGHBOURS if neighbours else Network.COUNTS), keys))
         seen, overlap = defaultdict(list), Overlap(index)
         for other in FITTED:
             count = tokens if other == name else int(tokens * UNRELATED_SHARE / (len(FITTED) - 1))
@@ -105,7 +105,7 @@ def gather(
 
 def without_neighbours(seen: Evidence) -> Evidence:
     """What the same window would have shown with counts alone."""
-    names, wider = all_names(False), all_names(True)
+    names, wider = all_names(Network.COUNTS), all_names(Network.NEIGHBOURS)
     columns = seen.features[:, [wider.index(name) for name in names]]
     kept = columns[:, [names.index(f"share_{order}") for order in features.PLAN.orders]].any(1)
     return Evidence(
@@ -118,13 +118,15 @@ def without_neighbours(seen: Evidence) -> Evidence:
     )
 
 
-def fit(windows: dict[str, list[Evidence]], neighbours: bool) -> None:
+def fit(windows: dict[str, list[Evidence]], network: Network) -> None:
     validation = Evidence.join([window for some in windows.values() for window in some[::20]])
     fitted = [window for some in windows.values() for at, window in enumerate(some) if at % 20]
-    weights = fitting.fit(untrained(neighbours), fitted, validation, STEPS, RATE, decay=0.01)
-    stored = Path(scorer.__file__).with_name("neighbours.json" if neighbours else "counts.json")
+    write_weights(fitting.fit(untrained(network), fitted, validation, STEPS, RATE, decay=0.01))
+
+
+def write_weights(weights: ScorerWeights) -> None:
+    stored = Path(scorer.__file__).with_name(f"{weights.network.value}.json")
     stored.write_text(json.dumps(asdict(weights)).replace("], ", "],\n") + "\n")
-    print(f"{stored.name}: {sum(len(w.base_losses) for some in windows.values() for w in some):,} tokens")
 
 
 def main(data: Path, work: Path, *models: Path) -> None:
@@ -141,8 +143,8 @@ def main(data: Path, work: Path, *models: Path) -> None:
         for kind, windows in pickle.loads(saved.read_bytes()).items():
             by_counts[kind] += map(without_neighbours, windows) if neighbours else windows
             by_neighbours[kind] += windows * neighbours
-    fit(by_counts, neighbours=False)
-    fit(by_neighbours, neighbours=True)
+    fit(by_counts, Network.COUNTS)
+    fit(by_neighbours, Network.NEIGHBOURS)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,11 @@ from .generation.loop import generate as generate
 from .measure.bench.compare import bench as bench
 from .measure.bench.figure import draw_latency as draw_latency
 from .measure.eval.perplexity import evaluate as evaluate
+from .measure.eval.speech import evaluate_speech as evaluate_speech
 from .measure.eval.tasks import evaluate_tasks as evaluate_tasks
 from .measure.inspect.alignment import alignment as alignment
 from .measure.inspect.pictures import draw_alignment as draw_alignment
+from .measure.tune.speech import tune_speech as tune_speech
 from .measure.tune.tuning import tune as tune
 from .measure.verify.check import verify as verify
 from .passes.corpus import CorpusPass as CorpusPass
@@ -21,6 +23,7 @@ from .passes.settings import NgmSettings as NgmSettings
 from .passes.settings import ScorerWeights as ScorerWeights
 from .passes.splice import Splice as Splice
 from .passes.splice import SplicePass as SplicePass
+from .passes.terms import TermsPass as TermsPass
 from .pipeline.recipe import Recipe as Recipe
 from .pipeline.transform import transform as transform
 from .runtime.runner import Runner as Runner

@@ -1,14 +1,27 @@
 import argparse
 from dataclasses import asdict
-from inspect import signature
 from typing import TYPE_CHECKING
 
 import ngm_onnx
-from ngm_onnx.cli.shared import Reply, Verbs, add_model, add_texts, describe_left_out, given, table, verb
+from ngm_onnx.cli.shared import (
+    Reply,
+    Verbs,
+    add_audio,
+    add_model,
+    add_texts,
+    count,
+    describe_left_out,
+    given,
+    refuse_stray,
+    table,
+    verb,
+)
 
 if TYPE_CHECKING:
     from ngm_onnx.measure.eval.tasks import TaskScore
     from ngm_onnx.measure.statistics import Difference
+
+_NO_BASE = "none: the model has no memory, and no --base is given"
 
 
 def add(verbs: Verbs) -> None:
@@ -22,7 +35,11 @@ def add(verbs: Verbs) -> None:
         metavar="NAMES",
         help="tasks of lm-evaluation-harness, or their YAML files, with commas between",
     )
+    add_audio(parser, what)
     add_texts(parser, what)
+    parser.add_argument(
+        "--terms", metavar="FILE", help="with --audio, count their misses; default: the model's"
+    )
     parser.add_argument("--seed", type=int, help="default: 0")
     option = parser.add_argument_group("with --text").add_argument
     option("--max-tokens", type=int, metavar="N", help="sample a longer text; 0 takes all; default: 32000")
@@ -44,11 +61,28 @@ def add(verbs: Verbs) -> None:
 
 
 def run(args: argparse.Namespace) -> Reply:
-    measure = ngm_onnx.evaluate if args.texts else ngm_onnx.evaluate_tasks
-    if stray := given(args, but=signature(measure).parameters):
-        name = next(iter(stray)).replace("_", "-").replace("fields", "field")
-        args.misuse(f"--{name} does not go with {'--text' if args.texts else '--tasks'}")
-    return _text(args) if args.texts else _tasks(args)
+    if args.audio is not None:
+        refuse_stray(args, ngm_onnx.evaluate_speech, "--audio")
+        return _speech(args)
+    if args.texts:
+        refuse_stray(args, ngm_onnx.evaluate, "--text")
+        return _text(args)
+    refuse_stray(args, ngm_onnx.evaluate_tasks, "--tasks")
+    return _tasks(args)
+
+
+def _speech(args: argparse.Namespace) -> Reply:
+    found = ngm_onnx.evaluate_speech(**given(args))
+    rows = [("clips", f"{found.clips:,}, with {count(found.words, 'word')}")]
+    rows += [("left out", f"{count(found.corpus_clips, 'clip')} whose text is in the corpus")] * bool(
+        found.corpus_clips
+    )
+    rows.append(("word errors", _share(found.wer, found.base_wer, found.difference)))
+    if found.terms_missed is not None:
+        missed = _share(found.terms_missed, found.base_terms_missed, found.terms_difference)
+        rows.append((f"terms missed, of {found.terms_said:,}", missed))
+    rows.append(("verdict", found.verdict) if found.verdict else ("base", _NO_BASE))
+    return Reply(asdict(found), table(rows))
 
 
 def _text(args: argparse.Namespace) -> Reply:
@@ -60,7 +94,7 @@ def _text(args: argparse.Namespace) -> Reply:
         ("perplexity", f"{found.perplexity:.4f}"),
     ]
     if found.difference is None:
-        rows.append(("base", "none: the model has no memory, and no --base is given"))
+        rows.append(("base", _NO_BASE))
     else:
         why = f" (an effect takes a change of {found.threshold:.1%} or more, and an interval without 0)"
         rows += [

@@ -4,6 +4,7 @@ import argparse
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
+from inspect import signature
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ Verbs: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 DEVICES = ("cpu", "cuda", "webgpu")
 READABLE = "text, JSON, CSV, Parquet, HTML, PDF, Word, a notebook or a folder"
 
+_OPTION_OF = {"fields": "field", "texts": "text", "ngm": "no-ngm"}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -81,6 +83,25 @@ def add_texts(parser: argparse.ArgumentParser, group: Any = None) -> None:
     add_fields(parser)
 
 
+def add_audio(parser: argparse.ArgumentParser, group: Any = None) -> None:
+    """--audio, in `group` if one is given, and --language."""
+    (group or parser).add_argument(
+        "--audio", metavar="MANIFEST", help="JSON Lines of audio (a path) and text"
+    )
+    add_language(parser)
+
+
+def add_language(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--language", metavar="en", help="of the speech; by default, Whisper tells it")
+
+
+def refuse_stray(args: argparse.Namespace, function: Callable[..., object], mode: str) -> None:
+    """Exit with the usage if an option was given that the function for this `mode` does not take."""
+    if stray := given(args, but=signature(function).parameters):
+        name = next(iter(stray)).replace("_", "-")
+        args.misuse(f"--{_OPTION_OF.get(name, name)} does not go with {mode}")
+
+
 def given(args: argparse.Namespace, *, but: Collection[str] = ()) -> dict[str, Any]:
     """A verb's options as its function's arguments. One with no value keeps the function's default."""
     left_out = {"run", "misuse", "json", *but}
@@ -109,6 +130,10 @@ def command(*words: object) -> str:
     return "python -m ngm_onnx " + shlex.join(map(str, words))
 
 
+def count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}" + "s" * (number != 1)
+
+
 def describe_left_out(corpus_tokens: int) -> list[tuple[str, str]]:
     """A row for a table, if there is anything to say."""
     return [("left out", f"{corpus_tokens:,} tokens that are in the corpus")] if corpus_tokens else []
@@ -125,9 +150,12 @@ def describe_memory(memory: "Memory") -> list[tuple[str, str]]:
     if memory.ngm:
         rows.append(("NGM", describe_ngm(memory.ngm)))
     if corpus := memory.corpus:
-        traits = [f"{corpus['tokens']:,} tokens in {corpus['documents']:,} documents"]
+        traits = [f"{corpus['tokens']:,} tokens in {count(corpus['documents'], 'document')}"]
         traits += [name for name in ("neighbours", "adjustable") if corpus.get(name)]
         rows.append(("corpus", f"{', '.join(traits)}, strength {corpus.get('strength', 1):g}"))
+    if terms := memory.terms:
+        rows.append(("terms", f"{len(terms['terms']):,}, strength {terms['strength']:g}"))
+    if memory.has_text:
         rows.append(("", "anyone with this model can recover the text"))
     if memory.passes:
         rows.append(("own passes", ", ".join(memory.passes)))

@@ -16,7 +16,15 @@ from ngm_onnx.cli.shared import (
     table,
     verb,
 )
+from ngm_onnx.decoder.naming import DECODERS
 from ngm_onnx.passes.settings import GATES
+
+_EXAMPLES = {
+    "prompt": (["--text", "FILE"], "Hello"),
+    "text": (["--text", "PAIRS", "--field", "SOURCE,TARGET"], "Hello"),
+    "audio": (["--audio", "MANIFEST"], "SOUND"),
+    "image": ([], "IMAGE"),
+}
 
 
 def add(verbs: Verbs) -> None:
@@ -37,13 +45,14 @@ def add(verbs: Verbs) -> None:
         "--corpus", action="append", metavar="PATH", help="an index, a text file or a folder; may be repeated"
     )
     add_fields(parser)
-    option("--no-ngm", dest="ngm", action="store_false", help="add only the corpus memory")
+    option("--terms", metavar="FILE", help="words and phrases to favour, one on each line")
+    option("--no-ngm", dest="ngm", action="store_false", help="add only the corpus and the terms")
     option(
         "--neighbours",
         action=argparse.BooleanOptionalAction,
         help="gains more, for one slow pass over the corpus",
     )
-    option("--strength", type=float, metavar="X", help="scales what the corpus adds; default: 1")
+    option("--strength", type=float, metavar="X", help="scales what they add; default: 1")
     option(
         "--adjustable",
         action=argparse.BooleanOptionalAction,
@@ -57,7 +66,12 @@ def run(args: argparse.Namespace) -> Reply:
     done = ngm_onnx.transform(**given(args))
     rows = [*describe_memory(done.memory), ("nodes", f"{done.nodes_added} added")]
     if done.corpus_switched_off:
-        rows.append(("corpus", "left out, text and all: it is switched off"))
+        rows.append(("corpus" if args.corpus else "terms", "left out, text and all: it is switched off"))
+    if done.why_no_ngm:
+        rows.append(("NGM", f"left out: {done.why_no_ngm}"))
+    if alike := [name for name, problem in done.other_graphs.items() if problem is None]:
+        rows.append(("also transformed", ", ".join(alike)))
+    rows += [("left out", f"{name}: {problem}") for name, problem in done.other_graphs.items() if problem]
     if size := (done.memory.corpus or {}).get("pruned_to"):
         rows.append(
             ("size", f"at most {size}: what did not fit is left out, and passages count as documents")
@@ -67,10 +81,14 @@ def run(args: argparse.Namespace) -> Reply:
     rows.append(("copied", ", ".join(done.copied) or "nothing"))
     if done.left_out:
         rows.append(("not copied", textwrap.shorten(", ".join(done.left_out), 90)))
+    model, (judged_on, prompt) = (
+        done.model if done.model.stem not in DECODERS and done.other_graphs else done.folder,
+        _EXAMPLES[done.takes],
+    )
     steps = [
         (command("verify", done.folder), "# is it right?"),
-        (command("eval", done.folder, "--text", "FILE"), "# does it help on your text?"),
-        (command("generate", done.folder, "Hello"), ""),
+        *[(command("eval", model, *judged_on), "# does it help you?")] * bool(judged_on),
+        (command("generate", model, prompt), ""),
     ]
     return Reply(
         asdict(done), f"Wrote {done.model}\n{table(rows, indent=2)}\nNext:\n{table(steps, indent=2)}"

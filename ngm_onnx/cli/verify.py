@@ -8,7 +8,7 @@ from ngm_onnx.cli.shared import Reply, Verbs, add_model, table, verb
 if TYPE_CHECKING:
     from ngm_onnx.measure.verify.report import Verification
 
-_HEADER = ("runtime", "scenario", "error", "base error", "KL", "top-1", "effect", "term", "mix", "")
+_HEADER = ("graph", "runtime", "scenario", "error", "base error", "KL", "top-1", "effect", "term", "mix", "")
 
 
 def add(verbs: Verbs) -> None:
@@ -32,8 +32,10 @@ def run(args: argparse.Namespace) -> Reply:
 
 
 def describe(found: "Verification") -> str:
+    several = len({row.graph for row in found.comparisons}) > 1
     rows = [
         (
+            row.graph * several,
             *(row.runtime, row.scenario, *map(_number, (row.error, row.base_error, row.kl))),
             *(f"{row.top1:.0%}", *map(_number, (row.effect, row.term_error, row.mix_error))),
             "ok" if row.ok else "FAILED",

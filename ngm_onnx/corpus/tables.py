@@ -5,21 +5,18 @@ context are one run of rows. A context with more rows than a block holds is *fre
 are tallied here, into a *summary*. Any other lies whole in one block, where the graph counts it.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ngm_onnx.corpus.index import Index
+from ngm_onnx.corpus.tree import LOWEST, levels_of
 
 MAX_LENGTH = 16
 """Only this many of the newest tokens are matched."""
 SEPARATOR = 2**24
-UNSEEN = -1
-"""In a context, before the first token."""
 
-_MAX_FANOUT = 96
 _BATCH = 1 << 18
 
 
@@ -152,18 +149,9 @@ def _summarise(
 
 
 def _levels(tokens: np.ndarray, firsts: np.ndarray, shared: np.ndarray) -> list[np.ndarray]:
-    """A block's key is as much of its first row's context as tells it from the row above.
-
-    The rest is lower than any token, so every context that starts like that row is led to this block.
-    """
-    depth = max(math.ceil(math.log(len(firsts), _MAX_FANOUT)), 1)
-    fanout = int(len(firsts) ** (1 / depth)) + 1
-    keys = np.full((fanout**depth, MAX_LENGTH), UNSEEN - 1, np.float32)
-    for back in range(MAX_LENGTH):  # the corpus's first block takes whatever is left
+    """A block's key is as much of its first row's context as tells it from the row above."""
+    keys = np.full((len(firsts), MAX_LENGTH), LOWEST, np.float32)
+    for back in range(MAX_LENGTH):
         told = np.flatnonzero(shared[:-1] >= back)
         keys[told, back] = tokens[firsts[told] - back - 1]
-    children = (keys[fanout**below - 1 :: fanout**below] for below in reversed(range(depth)))
-    return [
-        np.ascontiguousarray(some.reshape(-1, fanout, MAX_LENGTH)[:, :-1].transpose(0, 2, 1))
-        for some in children
-    ]
+    return levels_of(keys)

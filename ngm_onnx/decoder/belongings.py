@@ -4,24 +4,26 @@ A file belongs if a host reads it, by its exact name or because a config names i
 model's licence or card.
 """
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ngm_onnx.decoder.config import stated_layer_counts
-from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.decoder.files import ModelFiles, named_file
+from ngm_onnx.decoder.interface import Interface
 
 _CONFIGS = (
     *("config.json", "genai_config.json", "generation_config.json", "tokenizer_config.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("audio_processor_config.json", "audio_feature_extraction.json"),
 )
 _OTHER_HOST_FILES = (
     *("ort_config.json", "quantization_config.json", "quantize_config.json"),
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "qwen.tiktoken", "tiktoken.model"),
     *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+    *("source.spm", "target.spm", "target_vocab.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -49,22 +51,25 @@ def side_files(source: ModelFiles) -> set[Path]:
     return _with_imports(files)
 
 
-def companion_graphs(source: ModelFiles) -> set[Path]:
-    """The graphs that make a decoder's `inputs_embeds`, and their weights."""
-    named, files = _named_in(source, "genai_config.json"), set()
-    for sibling in source.siblings():
-        model = sibling.load()
-        outputs = {value.name for value in model.graph.outputs}
-        if "logits" not in outputs and (sibling.graph in named or outputs & _FEATURES):
-            files |= {sibling.graph, *sibling.data_files(model)}
+def companion_graphs(source: ModelFiles, interface: Interface) -> set[Path]:
+    """The graphs that run beside a decoder, and their weights: all that genai_config.json names, its
+    encoder, and those that make its `inputs_embeds`."""
+    named = _named_in(source, "genai_config.json") - {source.graph}
+    graphs = [ModelFiles(path, source.folder) for path in named if path.suffix.lower() == ".onnx"]
+    graphs += source.encoders() * bool(interface.encoded)
+    files = {path for graph in graphs for path in (graph.graph, *graph.data_files(graph.load()))}
+    if interface.takes_embeddings:
+        for sibling in set(source.siblings()) - {*source.forms(), *graphs}:
+            model = sibling.load()
+            if (
+                outputs := {value.name for value in model.graph.outputs}
+            ) & _FEATURES and "logits" not in outputs:
+                files |= {sibling.graph, *sibling.data_files(model)}
     return files
 
 
 def _named_in(source: ModelFiles, config: str) -> set[Path]:
-    """A name that leads out of the folder is the exporter's own path, and no file of this model."""
-    names = map(Path, _file_names(source.config(config)))
-    paths = (source.folder / name for name in names if not name.anchor and ".." not in name.parts)
-    return {path for path in paths if os.path.isfile(path)}  # noqa: PTH113  (Path's raises on a long name)
+    return set(filter(None, (named_file(source.folder, name) for name in _file_names(source.config(config)))))
 
 
 def _file_names(entry: Any, key: str = "") -> Iterator[str]:

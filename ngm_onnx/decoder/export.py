@@ -45,13 +45,15 @@ def export(
     with new_folder(folder, "export", force=force, sources=[Path(source)] * local) as staged:
         print(f"Exporting {source} with Optimum ...", file=Remarks())
         _run_optimum(str(source), staged, dtype)
-        graph = staged / "model.onnx"
-        model = ir.load(graph)
-        if not local:  # a path of the user's machine should not travel with the model
-            model.metadata_props[SOURCE_KEY] = str(source)
-        # With the weights in a file of their own, no later verb has to parse them.
-        inline = not graph.with_name("model.onnx_data").exists()
-        ir.save(model, graph, external_data="model.onnx_data" if inline else None, size_threshold_bytes=1024)
+        for graph in staged.glob("*.onnx"):
+            model = ir.load(graph)
+            if not local:  # a path of the user's machine should not travel with the model
+                model.metadata_props[SOURCE_KEY] = str(source)
+            # With a large decoder's weights in a file of their own, no later verb has to parse them.
+            moves = graph.name == "model.onnx" and not graph.with_name("model.onnx_data").exists()
+            ir.save(
+                model, graph, external_data="model.onnx_data" if moves else None, size_threshold_bytes=1024
+            )
     return folder
 
 
@@ -69,7 +71,7 @@ def exported(source: StrPath) -> Iterator[Path]:
 
 
 def _recorded_source(folder: Path) -> str | None:
-    has_graph = (folder / "model.onnx").is_file()
+    has_graph = any(folder.glob("*.onnx"))
     return ModelFiles.find(folder).load().metadata_props.get(SOURCE_KEY) if has_graph else None
 
 
@@ -83,7 +85,7 @@ def _run_optimum(source: str, folder: Path, dtype: str) -> None:
             main_export(
                 source,
                 folder,
-                task="text-generation-with-past",
+                task=f"{_task(source)}-with-past",
                 dtype=dtype,
                 library_name="transformers",
                 do_validation=False,
@@ -96,3 +98,15 @@ def _run_optimum(source: str, folder: Path, dtype: str) -> None:
             raise NgmError(f"cannot export {what}: {first_line(error)}") from error
         finally:
             logging.disable(logging.NOTSET)
+
+
+def _task(source: str) -> str:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if not config.is_encoder_decoder:
+        return "text-generation"
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return "automatic-speech-recognition"
+    takes_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return "text2text-generation" if takes_text else "image-to-text"

@@ -1,7 +1,9 @@
-"""Whether a memory would survive where a folder's `genai_config.json` says that the model will run."""
+"""Whether a memory would survive where a folder shows that the model will run."""
 
 from collections.abc import Iterator
 from typing import Any
+
+import onnx_ir as ir
 
 from ngm_onnx.decoder.files import ModelFiles, dig
 from ngm_onnx.errors import NgmError
@@ -33,6 +35,26 @@ def check_hosting(files: ModelFiles) -> None:
                 "genai_config.json turns graph capture on and optimisation off, but a captured memory needs "
                 "its constants worked out as it loads; set graph_optimization_level to ORT_ENABLE_BASIC"
             )
+
+
+def check_graph(graph: ir.Graph) -> None:
+    """Hosts of encoder-decoders that cannot carry one more cache layer, where the graph shows them."""
+    names = {str(value.name) for value in graph.inputs}
+    if any(node.op_type.endswith("BeamSearch") for node in graph):
+        raise NgmError(
+            "this graph runs ONNX Runtime's BeamSearch operator, which keeps the cache to itself; export "
+            "the encoder and the decoder as graphs of their own"
+        )
+    if "in_n_layer_self_k_cache" in names:
+        raise NgmError(
+            "this is sherpa-onnx's decoder, whose host keeps all layers in one cache of a fixed size, and so "
+            "cannot carry the history; export the model with Optimum, or GenAI's builder"
+        )
+    if "cache_indirection" in names or {"past_sequence_length", "past_key_cross_0"} <= names:
+        raise NgmError(
+            "this Whisper is built for GenAI's shared cache on CUDA, which follows beams by "
+            "cache_indirection, as the history cannot; build it with GenAI's own builder"
+        )
 
 
 def _providers(session: Any) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ngm_onnx.decoder import branches, cache, flow
 from ngm_onnx.decoder.attention import GroupedAttention
 from ngm_onnx.decoder.cache import Role, State
+from ngm_onnx.decoder.hosting import check_graph
 from ngm_onnx.decoder.memory import is_ours
 from ngm_onnx.errors import NgmError
 
@@ -34,6 +35,7 @@ class Interface:
         inputs = {str(value.name): value for value in graph.inputs if not value.is_initializer()}
         if any(node.op_type == "PagedAttention" for node in branches.nodes(graph)):
             raise NgmError("the model uses paged attention, whose packed batches can't carry a history")
+        check_graph(graph)
         if "decoder_input_ids" in inputs:
             raise NgmError(
                 "this graph holds both an encoder and a decoder; export them as graphs of their own"

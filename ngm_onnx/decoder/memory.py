@@ -34,6 +34,10 @@ class Memory:
     format: int = FORMAT
     terms: dict[str, Any] | None = None
 
+    @property
+    def has_text(self) -> bool:
+        return bool(self.corpus or self.terms)
+
     def store(self, model: ir.Model) -> None:
         model.metadata_props[METADATA_KEY] = json.dumps(asdict(self))
 

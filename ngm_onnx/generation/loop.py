@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,31 +15,18 @@ from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.generation.drafting import Drafter
 from ngm_onnx.generation.guessing import Guesser
+from ngm_onnx.generation.reading import Reader, Task
+from ngm_onnx.generation.rows import Generation, Row
 from ngm_onnx.generation.sampling import Sampling
-from ngm_onnx.generation.sources import Sources, Stretch
+from ngm_onnx.generation.sources import Sources
 from ngm_onnx.passes.settings import checked_strength
+from ngm_onnx.runtime.feeds import Encoded
 from ngm_onnx.runtime.runner import Decoding, Runner
 from ngm_onnx.text.chat import Chat, Prompt
 from ngm_onnx.text.decoding import TextStream
 
 _PREFILL_CHUNK = 256
-
-
-@dataclass
-class Generation:
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    """The new ones. A stop token is among them, but not in the text."""
-    prompt_tokens: int = 0
-    stop_reason: str = "length"
-    """length, context (the model's is full), stop (a stop token) or text (a stop text)."""
-    prefill_seconds: float = 0.0
-    """Up to the first token."""
-    decode_seconds: float = 0.0
-    steps: int = 0
-    """Runs of the model after the prefill. With drafting there are fewer than tokens."""
-    sources: list[Stretch] | None = None
-    """If asked for: the stretches that the model's corpus holds too."""
+_NEW_TOKENS, _NEW_TOKENS_OF_SPEECH = 128, 224
 
 
 class Generator:
@@ -62,6 +49,7 @@ class Generator:
         if self.runner.takes_embeddings:
             raise NgmError("this decoder takes inputs_embeds; run it in the app that makes them")
         self.chat = Chat(self.runner.files.folder)
+        self.reader = Reader(self.runner, self.chat) if self.runner.has_encoder else None
         if corpus is not None:
             corpus.check_tokenizer(self.runner.files.folder)
         self._drafter = Drafter(Guesser(corpus))
@@ -71,15 +59,15 @@ class Generator:
         """Drop the earlier outputs, and what was learnt from them."""
         self._drafter.guesser.forget()
 
-    def generate(self, prompt: Prompt, **options: Any) -> Generation:
+    def generate(self, prompt: Prompt | StrPath | Task, **options: Any) -> Generation:
         """One prompt, with the options of `generate_batch`."""
         return self.generate_batch([prompt], **options)[0]
 
     def generate_batch(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Any],
         *,
-        max_new_tokens: int = 128,
+        max_new_tokens: int | None = None,
         raw: bool = False,
         temperature: float = 0.0,
         top_k: int | None = None,
@@ -90,10 +78,13 @@ class Generator:
         draft: bool | None = None,
         strength: float | None = None,
         sources: bool = False,
+        language: str | None = None,
         on_text: Callable[[str], object] | None = None,
     ) -> list[Generation]:
         """Continue each prompt as it would continue alone; when sampling, each row has its own draws.
 
+        An encoder-decoder's prompt is its source: a text, or the path of a sound or an image. Whisper tells
+        the `language` itself unless it is given. `max_new_tokens` is 128, or 224 for each 30 s of sound.
         `stop_ids` replace the model's stop tokens. `on_text` gets the first prompt's text as it is made.
         `strength` stands in for that of the model's corpus. `sources` looks up what was copied from it.
         A single prompt is drafted wherever that keeps the result. `draft=True` also drafts for an int4
@@ -102,27 +93,42 @@ class Generator:
         sampling = Sampling(temperature, top_k, top_p)
         if isinstance(prompts, str) or isinstance(stop_texts, str):
             raise NgmError("prompts and stop_texts are lists of texts, not one text")
+        if max_new_tokens is None:
+            max_new_tokens = _NEW_TOKENS_OF_SPEECH if self.reader and self.reader.hears else _NEW_TOKENS
         if max_new_tokens < 1 or (seed or 0) < 0:
             raise NgmError("max-new-tokens must be 1 or more, and the seed 0 or more")
+        if language is not None and not self.reader:
+            raise NgmError("--language is for a speech model that knows several")
         self._inputs, finder = self._strength_input(strength), self._sources if sources else None
         stops = self.chat.stop_ids if stop_ids is None else stop_ids
-        rows: list[_Row] = []
-        for prompt, rng in zip(prompts, np.random.default_rng(seed).spawn(len(prompts)), strict=True):
-            ids = self._checked(self.chat.encode(prompt, raw))
-            room = (self.runner.context_length or len(ids) + max_new_tokens) - len(ids) + 1
-            continued = [] if self.chat.is_templated(prompt, raw) else ids
-            stream = TextStream(self.chat.tokenizer, stop_texts, None if rows else on_text, continued)
+
+        def new_row(at: int, ids: list[int], continued: list[int]) -> Row:
+            room = (self.runner.context_length or len(ids) + max_new_tokens) - len(self._checked(ids)) + 1
+            stream = TextStream(self.chat.tokenizer, stop_texts, None if at else on_text, continued)
             result = Generation(
                 prompt_tokens=len(ids), stop_reason="context" if room < max_new_tokens else "length"
             )
-            rows.append(_Row(ids, min(max_new_tokens, room), sampling, rng, stops, stream, result))
-        for group in self._groups(rows):
-            self._run(group, not self.runner.rounds_activations if draft is None else draft)
-        for row in rows:
-            if finder:
-                new = row.result.token_ids[: -1 if row.result.stop_reason == "stop" else None]
-                row.result.sources = finder.of(row.ids[: row.result.prompt_tokens], new)
-        return [row.result for row in rows]
+            return Row(ids, min(max_new_tokens, room), sampling, rngs[at], stops, stream, result)
+
+        def run(rows: list[Row]) -> list[Generation]:
+            for group in self._groups(rows):
+                self._run(group, not self.runner.rounds_activations if draft is None else draft)
+            for row in rows:
+                row.result.sources = finder.of(*row.prompt_and_text()) if finder else None
+            return [row.result for row in rows]
+
+        rngs = np.random.default_rng(seed).spawn(len(prompts))
+        if reader := self.reader:
+            results = []
+            for at, source in enumerate(prompts):
+                tasks = reader.tasks(source, language)
+                rows = (
+                    replace(new_row(at, [*t.ids], []), encoded=t.encoded, banned=reader.banned) for t in tasks
+                )
+                results.append(Generation.of_windows([run([window])[0] for window in rows]))
+            return results
+        encoded = ((self.chat.encode(prompt, raw), self.chat.is_templated(prompt, raw)) for prompt in prompts)
+        return run([new_row(at, ids, [] if is_chat else ids) for at, (ids, is_chat) in enumerate(encoded)])
 
     @cached_property
     def _sources(self) -> Sources:
@@ -137,8 +143,8 @@ class Generator:
             )
         return {STRENGTH: np.array(checked_strength(strength), np.float32)}
 
-    def _start(self, capacity: int, batch: int = 1) -> Decoding:
-        decoding = self.runner.start(capacity, batch)
+    def _start(self, capacity: int, batch: int = 1, encoded: Encoded | None = None) -> Decoding:
+        decoding = self.runner.start(capacity, batch, encoded=encoded)
         decoding.inputs = self._inputs
         return decoding
 
@@ -152,7 +158,7 @@ class Generator:
             raise NgmError(f"the prompt has a token id outside the model's vocabulary of {vocabulary}")
         return ids
 
-    def _groups(self, rows: list["_Row"]) -> list[list["_Row"]]:
+    def _groups(self, rows: list[Row]) -> list[list[Row]]:
         """All rows together, unless padding would change them or push one past the context."""
         runner = self.runner
         total = max((len(row.ids) for row in rows), default=0) + max((row.limit for row in rows), default=0)
@@ -161,9 +167,9 @@ class Generator:
             return [rows]
         return [[row] for row in rows]
 
-    def _run(self, rows: list["_Row"], draft: bool) -> None:
+    def _run(self, rows: list[Row], draft: bool) -> None:
         started, width = time.perf_counter(), max(len(row.ids) for row in rows)
-        decoding = self._start(width + max(row.limit for row in rows), len(rows))
+        decoding = self._start(width + max(row.limit for row in rows), len(rows), rows[0].encoded)
         for row, logits in zip(rows, self._prefill(decoding, [row.ids for row in rows]), strict=True):
             row.take(logits[-1])
         prefilled = time.perf_counter()
@@ -174,7 +180,7 @@ class Generator:
             row.result.prefill_seconds = prefilled - started
             row.result.decode_seconds = time.perf_counter() - prefilled
 
-    def _decode(self, decoding: Decoding, rows: list["_Row"]) -> int:
+    def _decode(self, decoding: Decoding, rows: list[Row]) -> int:
         steps = 0
         while not all(row.done for row in rows):
             steps += 1
@@ -191,7 +197,7 @@ class Generator:
                     row.take(logits[0])
         return steps
 
-    def _decode_with_drafts(self, decoding: Decoding, row: "_Row") -> int:
+    def _decode_with_drafts(self, decoding: Decoding, row: Row) -> int:
         """Each token is chosen from the model's logits as it would be anyway. While those are the drafted
         ones, the logits for the next are already there; so the result does not depend on the draft."""
         steps, drafter = 0, self._drafter
@@ -227,31 +233,6 @@ class Generator:
         return logits
 
 
-@dataclass
-class _Row:
-    """One prompt on its way."""
-
-    ids: list[int]
-    limit: int
-    sampling: Sampling
-    rng: np.random.Generator
-    stop_ids: Collection[int]
-    stream: TextStream
-    result: Generation
-    done: bool = False
-
-    def take(self, logits: np.ndarray) -> int:
-        token = self.sampling.choose(logits, self.rng)
-        self.ids.append(token)
-        self.result.token_ids.append(token)
-        self.done = len(self.result.token_ids) == self.limit
-        if token in self.stop_ids:
-            self.done, self.result.stop_reason = True, "stop"
-        elif self.stream.add(token):
-            self.done, self.result.stop_reason = True, "text"
-        return token
-
-
 def _open_strength(model: ir.Model) -> None:
     """Make the corpus's strength an input, in memory, as `transform --adjustable` does in the file."""
     if (strength := model.graph.initializers.get(STRENGTH)) is not None and not strength.is_graph_input():
@@ -261,7 +242,7 @@ def _open_strength(model: ir.Model) -> None:
 
 def generate(
     model: StrPath,
-    prompt: Prompt,
+    prompt: Prompt | StrPath,
     *,
     device: str = "cpu",
     draft_corpus: StrPath | None = None,

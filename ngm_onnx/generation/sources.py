@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from ngm_onnx.corpus.retokenize import temporary_index
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError
-from ngm_onnx.passes.corpus.stored import NAMES_FILE, digest, stored_documents
+from ngm_onnx.passes.corpus.stored import named_documents
 
 SHORTEST = 6
 """Tokens of a copied stretch, those of the prompt that it continues included."""
+_FEWEST_NEW = 2
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,11 @@ class Stretch:
 
 class Sources:
     def __init__(self, files: ModelFiles) -> None:
-        if not (documents := stored_documents(files.load())):
+        if not (documents := named_documents(files, files.load())):
             raise NgmError("this model has no corpus, so its text has no sources")
-        record = files.config(NAMES_FILE)
-        names = record.get("documents") if record.get("corpus") == digest(documents) else None
-        if not isinstance(names, list) or len(names) != len(documents):
-            names = [f"document {number}" for number in range(len(documents))]
         temporary = ExitStack()
         weakref.finalize(self, temporary.close)
-        self._index = temporary.enter_context(
-            temporary_index(zip(names, documents, strict=True), files.folder)
-        )
+        self._index = temporary.enter_context(temporary_index(documents, files.folder))
 
     def of(self, prompt: list[int], output: list[int]) -> list[Stretch]:
         """From the end backwards, the longest stretch that the corpus holds each time."""
@@ -43,7 +38,7 @@ class Sources:
             start = end
             while start and self._index.count(ids[start - 1 : end]):
                 start -= 1
-            if end - start < SHORTEST:
+            if end - start < SHORTEST or end - len(prompt) < min(_FEWEST_NEW, len(output)):
                 end -= 1
                 continue
             hits = self._index.search(ids[start:end], limit=1)

@@ -53,25 +53,34 @@ class Result:
 
 
 def load(source: str | Path) -> nn.Module:
-    """A language or vision-language model from a Hub id or a folder, in fp32. Its own code is never run."""
+    """A model that writes text, from a Hub id or a folder, in fp32. Its own code is never run."""
     with refusing(f"cannot load the PyTorch model {source}", (OSError, ValueError)):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+        kinds = {
+            transformers.AutoModelForSeq2SeqLM: transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+            transformers.AutoModelForSpeechSeq2Seq: transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+        }
+        if not config.is_encoder_decoder:
+            kinds = {transformers.AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING}
+        fitting = (auto for auto, configs in kinds.items() if type(config) in configs)
+        auto = next(fitting, transformers.AutoModelForImageTextToText)
         # Eager attention is the one implementation that leaves out no part of a model, such as soft caps.
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
         return auto.from_pretrained(source, **options).eval()
 
 
+def embedding(model: nn.Module) -> nn.Module:
+    """Of the tokens that the decoder reads."""
+    return (_decoder(model) if model.config.is_encoder_decoder else model).get_input_embeddings()
+
+
 def decoder_layers(model: nn.Module) -> nn.ModuleList:
-    """The layers of the text decoder: the list of the right length that lies beside the embedding."""
-    count = model.config.get_text_config().num_hidden_layers
-    decoder = model.get_submodule(_embedding_name(model).rpartition(".")[0])
-    lists = [
-        child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == count
-    ]
+    """The layers of the text decoder: the list that lies beside the embedding, of the length stated."""
+    lists = [child for child in _decoder(model).children() if isinstance(child, nn.ModuleList)]
+    if len(lists) > 1:
+        lists = [some for some in lists if len(some) == model.config.get_text_config().num_hidden_layers]
     if len(lists) != 1:
-        raise NgmError(f"cannot tell which modules of {type(model).__name__} are its {count} decoder layers")
+        raise NgmError(f"cannot tell which modules of {type(model).__name__} are its decoder layers")
     return lists[0]
 
 
@@ -85,15 +94,17 @@ def run(
     scale: float = 0.1,
     gate: str = "relu",
     table: Any = None,
+    encoded: Any = None,
     hidden_states: bool = False,
 ) -> Result:
     """Run `model` with NGM after each of `layers`; with no layers, this is the base model.
 
     `inputs` is token ids [tokens] or embeddings [tokens, width], as a list, an array or a tensor.
     `table` stands in for the embedding matrix, in the model's lookup and in the memory but not in a tied
-    head: give the dequantised table of a quantised file.
+    head: give the dequantised table of a quantised file. An encoder-decoder needs `encoded`: its encoder's
+    output, as [1, positions, width].
     """
-    weight = model.get_input_embeddings().weight
+    weight = embedding(model).weight
     table = weight if table is None else torch.as_tensor(table).to(weight)
     given = torch.as_tensor(inputs).to(weight.device)
     if given.is_floating_point():
@@ -119,14 +130,22 @@ def run(
         for index, layer in enumerate(stack):
             hooks.enter_context(layer.register_forward_hook(partial(after_layer, index)))
         swapped = {f"{_embedding_name(model)}.weight": table}
-        arguments |= {
-            "attention_mask": torch.ones(1, len(e), dtype=torch.long).to(e.device),
-            "use_cache": False,
-        }
+        arguments |= {"attention_mask": torch.ones(1, len(e), dtype=torch.long).to(e.device)}
+        if encoded is not None:
+            heard = transformers.modeling_outputs.BaseModelOutput(torch.as_tensor(encoded).to(weight))
+            swapped, arguments = {}, {"decoder_input_ids": arguments["input_ids"], "encoder_outputs": heard}
+        arguments["use_cache"] = False
         output = torch.func.functional_call(model, swapped, kwargs=arguments, tie_weights=False)
     return Result(output.logits[0], states)
 
 
+def _decoder(model: nn.Module) -> nn.Module:
+    if not model.config.is_encoder_decoder:
+        return model.get_submodule(_embedding_name(model).rpartition(".")[0])
+    decoder = model.get_decoder()
+    return decoder.get_decoder() if decoder.can_generate() else decoder  # TrOCR's has a head of its own
+
+
 def _embedding_name(model: nn.Module) -> str:
-    embedding = model.get_input_embeddings()
-    return next(name for name, module in model.named_modules() if module is embedding)
+    table = embedding(model)
+    return next(name for name, module in model.named_modules() if module is table)

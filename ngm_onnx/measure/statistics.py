@@ -51,6 +51,15 @@ def over_items(scores: np.ndarray, base_scores: np.ndarray) -> Difference:
     return _around(differences.mean(), units)
 
 
+def over_counts(counts: np.ndarray, base_counts: np.ndarray, totals: np.ndarray) -> Difference:
+    """Of a rate over two or more independent items, such as the wrong words among all words of some clips."""
+    differences = (counts - base_counts) / totals.mean()
+    rate = differences.mean()
+    # The totals vary from sample to sample too. And with few disagreements, one each way is added.
+    units = np.append(differences - rate * totals / totals.mean(), np.array([-1, 1]) / totals.mean())
+    return _around(rate, units)
+
+
 def _around(mean: float, units: np.ndarray) -> Difference:
     """Student's interval on the bootstrap's error: its percentiles are too narrow for few units."""
     count = len(units)

@@ -37,6 +37,11 @@ def scored_tokens(windows: Iterable[np.ndarray]) -> int:
     return sum(len(ids) - 1 for ids in windows)
 
 
+def check_limits(window: int, max_tokens: int, seed: int) -> None:
+    if window < 2 or max_tokens < 0 or max_tokens == 1 or seed < 0:
+        raise NgmError("the window must be 2 or more, max-tokens 0 or at least 2, and the seed 0 or more")
+
+
 def sample_windows(
     model: StrPath,
     texts: Texts | None,
@@ -52,8 +57,7 @@ def sample_windows(
 
     What `corpora` hold is left out. With no `texts`, the documents are the `tokenized` ones.
     """
-    if window < 2 or max_tokens < 0 or max_tokens == 1 or seed < 0:
-        raise NgmError("the window must be 2 or more, max-tokens 0 or at least 2, and the seed 0 or more")
+    check_limits(window, max_tokens, seed)
     files = ModelFiles.find(model)
     chat = Chat(files.folder)
     if texts is not None:

@@ -125,3 +125,6 @@ def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not abs(float(value)) <= _MAX_MAGNITUDE:
         raise NgmError(f"{name} must be a finite number of at most a million in size, not {value!r}")
     return float(value)
+
+
+CORPUS_OFF = CorpusWeights(bias=-1000.0)

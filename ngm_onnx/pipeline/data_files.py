@@ -39,14 +39,17 @@ def write_data_files(planned: dict[str, list[ir.Value]], folder: Path) -> None:
             value.const_value = tensor
 
 
-def tell_transformers_js(config: dict[str, Any], graph: Path, names: list[str]) -> None:
-    """In a browser it fetches as many chunks as config.json says, if they have its names."""
-    if sorted(names) == sorted(_chunk_names(graph, len(names))):
-        own = config["transformers.js_config"] = config.get("transformers.js_config") or {}
-        stated = own.get("use_external_data_format")
-        own["use_external_data_format"] = (stated if isinstance(stated, dict) else {}) | {
-            graph.name: len(names)
-        }
+def tell_transformers_js(config: dict[str, Any], data: dict[str, list[str]], graphs: list[str]) -> None:
+    """In a browser it fetches as many chunks as config.json says, if they have its names.
+
+    `data` has the data files of the graphs that got new ones. One count for all must become one for each.
+    """
+    for graph, names in data.items():
+        if sorted(names) == sorted(_chunk_names(Path(graph), len(names))):
+            own = config["transformers.js_config"] = config.get("transformers.js_config") or {}
+            stated = own.get("use_external_data_format") or {}
+            each = stated if isinstance(stated, dict) else dict.fromkeys(graphs, stated)
+            own["use_external_data_format"] = each | {graph: len(names)}
 
 
 def _chunk_names(graph: Path, count: int) -> list[str]:

@@ -9,7 +9,7 @@ import tomli_w
 
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError, check_format
-from ngm_onnx.folders import StrPath
+from ngm_onnx.folders import StrPath, new_file
 from ngm_onnx.passes.settings import CorpusWeights, NgmSettings, ScorerWeights
 
 FORMAT = 2
@@ -57,6 +57,10 @@ class Recipe:
         ngm = None if content.get("ngm") is False else _table(NgmSettings, "ngm", content)
         weights = (_table(kind, name, content) for name, kind in _WEIGHTS.items() if name in content)
         return cls(ngm, next(weights, None))
+
+    def write(self, path: StrPath, *, force: bool = False) -> None:
+        with new_file(path, force=force) as staged:
+            staged.write_text(self.to_toml(), encoding="utf-8")
 
     def to_toml(self) -> str:
         content = asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})

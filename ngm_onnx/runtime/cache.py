@@ -24,21 +24,29 @@ class Tensor:
     dims: tuple[int, ...]
     """Of one row of the batch, when no token has been seen."""
     kind: str
-    """shared: one buffer is written in place. growing: each step makes a longer one. opaque: any other."""
+    """shared: one buffer is written in place. growing: each step makes a longer one. cross: the first
+    step makes it from an encoder's output. opaque: any other."""
     window: int = 0
     """Of a shared buffer that evicts old positions once it is full."""
 
     @classmethod
     def of(cls, state: State) -> "Tensor":
-        past = state.declared
-        named = (str(past.name), str(state.present.name), flow.dtype_of(past))
+        past, present = state.declared, str(state.present.name)
         if state.role is not Role.SELF:
-            if past.shape is None:
-                raise NgmError(f"the graph does not state the shape of {past.name}")
-            return cls(*named, tuple(dim if isinstance(dim, int) else 0 for dim in past.shape[1:]), "opaque")
+            return cls.opaque(past, present, "opaque")
         heads, size = state.row_shape
         kind = "shared" if state.can_share else "growing"
-        return cls(*named, (heads, 0, size), kind, state.window)
+        return cls(str(past.name), present, flow.dtype_of(past), (heads, 0, size), kind, state.window)
+
+    @classmethod
+    def opaque(cls, past: ir.Value, present: str, kind: str) -> "Tensor":
+        if past.shape is None:
+            raise NgmError(f"the graph does not state the shape of {past.name}")
+        dims = tuple(dim if isinstance(dim, int) else 0 for dim in past.shape[1:])
+        return cls(str(past.name), present, flow.dtype_of(past), dims, kind)
+
+    def empty(self, batch: int) -> np.ndarray:
+        return np.zeros((batch, *self.dims), self.dtype.numpy())
 
     def shape(self, batch: int, length: int) -> tuple[int, ...]:
         return (batch, self.dims[0], length, self.dims[2])
@@ -53,7 +61,16 @@ class Layout:
         self.growing = [tensor for tensor in self.tensors if tensor.kind == "growing"]
         # A GPU takes only a buffer of exactly the window's size, so there the evicted rows are gone.
         evicts = device != "cpu" and any(tensor.window for tensor in self.tensors)
-        self.can_rewind = not evicts and all(tensor.kind != "opaque" for tensor in self.tensors)
+        outputs = {str(value.name).partition(".")[2]: str(value.name) for value in interface.graph.outputs}
+        self.cross = [
+            Tensor.opaque(past, outputs[suffix], "cross")
+            for past in interface.encoded
+            if (suffix := str(past.name).partition(".")[2]) and suffix in outputs
+        ]
+        """Those of an encoder's output that the decoder makes itself, in its first step."""
+        self.can_rewind = not (evicts or interface.encoded) and all(
+            tensor.kind != "opaque" for tensor in self.tensors
+        )
 
     @cached_property
     def cropper(self) -> ort.InferenceSession:
@@ -84,7 +101,7 @@ class Cache:
         self._shared: dict[Tensor, ort.OrtValue] = {}
         self._turns: dict[Tensor, tuple[ort.OrtValue, ort.OrtValue]] = {}
         self._handed_back: dict[Tensor, ort.OrtValue] = {}
-        for tensor in layout.tensors:
+        for tensor in (*layout.tensors, *layout.cross):
             if tensor.kind == "shared":
                 is_exact = tensor.window and layout.device != "cpu"
                 self._shared[tensor] = self._zeros(
@@ -93,8 +110,7 @@ class Cache:
             elif tensor.kind == "growing" and layout.device != "webgpu":
                 self._turns[tensor] = self._zeros(tensor, capacity), self._zeros(tensor, capacity)
             else:
-                zeros = np.zeros((batch, *tensor.dims), tensor.dtype.numpy())
-                self._handed_back[tensor] = ort.OrtValue.ortvalue_from_numpy(zeros)
+                self._handed_back[tensor] = ort.OrtValue.ortvalue_from_numpy(tensor.empty(batch))
 
     def bind_shared(self, binding: ort.IOBinding) -> None:
         for tensor, buffer in self._shared.items():
@@ -125,9 +141,12 @@ class Cache:
             binding.bind_ortvalue_input(tensor.past, value)
             binding.bind_output(tensor.present, self._layout.device)
 
-    def after_step(self, binding: ort.IOBinding) -> None:
+    def after_step(self, binding: ort.IOBinding, past: int = 0) -> None:
         if count := len(self._handed_back):  # they were bound last
-            self._handed_back = dict(zip(self._handed_back, binding.get_outputs()[-count:], strict=True))
+            made = zip(self._handed_back, binding.get_outputs()[-count:], strict=True)
+            self._handed_back |= {
+                tensor: value for tensor, value in made if tensor.kind != "cross" or not past
+            }
 
     def assume(self, length: int) -> None:
         """Zeros for so many positions. Writing them makes the system back each page with real memory."""

@@ -18,7 +18,7 @@ from ngm_onnx.folders import StrPath
 from ngm_onnx.passes import head
 from ngm_onnx.runtime import capture, traits
 from ngm_onnx.runtime.cache import Cache, Layout
-from ngm_onnx.runtime.feeds import Feeds
+from ngm_onnx.runtime.feeds import Encoded, Feeds
 from ngm_onnx.runtime.providers import captures_graphs, open_session
 
 
@@ -34,7 +34,7 @@ class Runner:
     ) -> None:
         self.files, self.device = ModelFiles.find(model), device
         self.context_length = context_length(self.files)
-        loaded = self.files.load()
+        loaded = self.files.load_whole()
         if edit:
             edit(loaded)
         with well_formed():
@@ -42,6 +42,7 @@ class Runner:
             self.vocab_size = flow.static_dim(interface.logits, -1)
             self.takes_embeddings = interface.takes_embeddings
             self.embedding_width = self.takes_embeddings and flow.static_dim(interface.tokens, -1)
+            self.has_encoder = bool(interface.encoded)
             self.layout, self.feeds = Layout(interface, device), Feeds(interface)
             self.padding_side = traits.padding_side(interface, self.layout)
             self.mixes_tokens = traits.mixes_tokens(interface)
@@ -59,8 +60,20 @@ class Runner:
         self.captures = device != "cpu" and captures_graphs(self.session, device)
         """Whether short steps are captured once on the GPU, and then replayed."""
 
-    def start(self, capacity: int, batch: int = 1, outputs: Sequence[str] = ()) -> "Decoding":
-        """An empty batch with room for `capacity` positions. `outputs` are further graph outputs to fetch."""
+    def start(
+        self, capacity: int, batch: int = 1, outputs: Sequence[str] = (), encoded: Encoded | None = None
+    ) -> "Decoding":
+        """An empty batch with room for `capacity` positions. `outputs` are further graph outputs to fetch.
+
+        An encoder-decoder needs what its `Encoder` made of the source.
+        """
+        if self.has_encoder and encoded is None:
+            raise NgmError("an encoder-decoder cannot read a text alone: it needs a source, or audio")
+        decoding = self._decoding(capacity, batch, outputs)
+        decoding.encoded = self.feeds.from_encoder(encoded or {})
+        return decoding
+
+    def _decoding(self, capacity: int, batch: int, outputs: Sequence[str]) -> "Decoding":
         return Decoding(self, capacity, batch, outputs)
 
     def _open(self, model: ir.Model, options: ort.SessionOptions | None) -> ort.InferenceSession:
@@ -85,6 +98,7 @@ class Decoding:
         """Positions so far, padding included."""
         self.inputs: dict[str, np.ndarray] = {}
         """Values for the inputs that `edit` added, whose names start with PREFIX."""
+        self.encoded: Encoded = {}
         self.outputs: dict[str, np.ndarray] = {}
         """The further outputs of the last step."""
         self._mask = np.zeros((batch, capacity), np.int64)
@@ -109,7 +123,7 @@ class Decoding:
             earlier = tokens[:, :0] if self._seen is None else self._seen[:, :past]
             tokens = self._seen = np.concatenate([earlier, tokens], axis=1)
             positions = positions + past
-        feeds = runner.feeds(tokens, self._mask[:, :total]) | self.inputs
+        feeds = runner.feeds(tokens, self._mask[:, :total]) | self.encoded | self.inputs
         if runner.strength is not None:
             feeds.setdefault(STRENGTH, np.array(runner.strength, np.float32))
         if runner.selects_positions:
@@ -167,7 +181,7 @@ class Decoding:
             runner.session.run_with_iobinding(self._binding, self._uncaptured)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             raise NgmError(f"ONNX Runtime failed to run the model: {first_line(error)}") from error
-        self._cache.after_step(self._binding)
+        self._cache.after_step(self._binding, past)
         values = self._binding.get_outputs_as_ortvaluevector()
         results = {name: values[index].numpy() for index, name in enumerate(self._names)}
         if fixed:

@@ -3,7 +3,7 @@
 from onnxscript import BOOL, FLOAT, INT32, script
 from onnxscript import opset18 as op
 
-from ngm_onnx.corpus.tables import UNSEEN
+from ngm_onnx.corpus.tree import UNSEEN
 
 _UNSEEN = float(UNSEEN)
 

@@ -12,14 +12,16 @@ _MARK = re.compile(r"<\|.*\|>")  # Whisper's timestamps are not declared as spec
 _SPACES = str.maketrans("Ġ▁", "  ")
 
 
-class Spelling:
-    """A *mark* is a token that is no text: a language, a task, a timestamp, the end, or an unused id."""
+def marks_of(tokenizer: StrPath) -> set[int]:
+    """A *mark* is a token that is no text, such as a language, a task, a timestamp or the end."""
+    added = read_json(find_tokenizer(tokenizer)).get("added_tokens") or ()
+    return {token["id"] for token in added if token.get("special") or _MARK.fullmatch(token["content"])}
 
+
+class Spelling:
     def __init__(self, tokenizer: StrPath, size: int) -> None:
-        """Each array has an entry for each of `size` ids."""
-        file = find_tokenizer(tokenizer)
-        added = read_json(file).get("added_tokens") or ()
-        marks = {token["id"] for token in added if token.get("special") or _MARK.fullmatch(token["content"])}
+        """Each array has an entry for each of `size` ids. One that the tokenizer lacks counts as a mark."""
+        file, marks = find_tokenizer(tokenizer), marks_of(tokenizer)
         spelled = {id_: text for id_, text in vocabulary(file).items() if id_ not in marks}
         self._texts = [spelled.get(id_, "").translate(_SPACES) for id_ in range(size)]
 

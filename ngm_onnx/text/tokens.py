@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ngm_onnx.errors import NgmError, first_line, refusing
 from ngm_onnx.folders import StrPath, read_json
 from ngm_onnx.hub import could_be_hub_id
+from ngm_onnx.text.conversion import missing_tokenizer, target_tokenizer
 from ngm_onnx.text.files import Document
 
 Tokenizer: TypeAlias = Any
@@ -36,9 +37,9 @@ def find_tokenizer(source: StrPath) -> Path:
     if path.exists():
         folder = (path if path.is_dir() else path.parent).absolute()
         for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
-            if (place / FILE_NAME).is_file():
-                return place / FILE_NAME
-        raise NgmError(f"there is no {FILE_NAME} in {folder}; copy the model's there")
+            if (found := target_tokenizer(place) or place / FILE_NAME).is_file():
+                return found
+        raise missing_tokenizer(place)
     if not could_be_hub_id(source):
         raise NgmError(f"no such file or folder: {source}")
     from huggingface_hub import hf_hub_download

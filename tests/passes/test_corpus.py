@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import ngm_onnx
-from ngm_onnx.corpus import tables
+from ngm_onnx.corpus import tables, tree
 from ngm_onnx.measure import corpus_reference
 from ngm_onnx.measure.tune import fitting
 from ngm_onnx.measure.tune.evidence import Observer
@@ -71,7 +71,7 @@ def test_the_search_finds_what_a_scan_does_in_trees_of_any_depth(
     tmp_path, monkeypatch, size, fanout, levels, mixture
 ):
     """A Zipfian text with passages that it repeats 40 and 70 times, and many short documents."""
-    monkeypatch.setattr(tables, "_MAX_FANOUT", fanout)
+    monkeypatch.setattr(tree, "_MAX_FANOUT", fanout)
     rng = np.random.default_rng(size)
     documents = np.array_split(rng.zipf(1.6, size) % 500, 1 + size // 50)
     documents += ([RARE[:25]] * 40 + [RARE[15:45]] * 70) * (size > 100)

@@ -11,6 +11,7 @@ from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure.eval.corpora import corpora_in
 from ngm_onnx.measure.eval.lines import exact_lines
+from ngm_onnx.measure.eval.pairs import Pairs
 from ngm_onnx.measure.scoring import Scorer, Scores, loaders, perplexity_of
 from ngm_onnx.measure.statistics import NEGLIGIBLE, Difference, over_tokens
 from ngm_onnx.measure.windows import Texts, sample_windows, scored_tokens
@@ -61,17 +62,18 @@ def evaluate(
     """Does the model predict the texts better than `base`, by default itself without its memory?
 
     A text of over `max_tokens` tokens is sampled, in windows from all over it; 0 takes all of it.
+    An encoder-decoder takes records, whose two `fields` are the source and the target.
     """
     load_model, *load_base = loaders(model, base, device)
+    draw = Pairs.sample if ModelFiles.find(model).encoders() else sample_windows
     with corpora_in(model, base) as corpora:
-        sample = sample_windows(
-            model, texts, fields, window=window, max_tokens=max_tokens, seed=seed, corpora=corpora
-        )
+        sample = draw(model, texts, fields, window=window, max_tokens=max_tokens, seed=seed, corpora=corpora)
     windows, targets = sample.windows, np.concatenate([ids[1:] for ids in sample.windows])
+    score = sample.score if isinstance(sample, Pairs) else partial(score_windows, windows=windows)
     judge_lines = partial(exact_lines, load_tokenizer(ModelFiles.find(model).folder), windows)
     if lines and len(judge_lines(targets)) < 2:
         raise NgmError("--lines needs a text in which two or more whole lines follow another")
-    scores = score_windows(load_model(), windows, "model")
+    scores = score(load_model(), label="model")
     right = 1.0 * (scores.best == targets)
     found = Evaluation(
         len(targets),
@@ -85,7 +87,7 @@ def evaluate(
         found = replace(found, lines=len(right_lines), exact_lines=float(right_lines.mean()))
     if not load_base:
         return found
-    base_scores = score_windows(load_base[0](), windows, "base")
+    base_scores = score(load_base[0](), label="base")
     if lines:
         base_lines = judge_lines(base_scores.best)
         found = replace(

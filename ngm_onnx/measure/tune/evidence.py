@@ -15,6 +15,7 @@ from ngm_onnx.passes.corpus import CorpusPass
 from ngm_onnx.passes.ngm import NgmPass
 from ngm_onnx.passes.settings import NgmSettings
 from ngm_onnx.passes.taps import tap_exposed
+from ngm_onnx.runtime.feeds import Encoded
 from ngm_onnx.runtime.runner import Runner
 
 
@@ -46,29 +47,45 @@ class Observer:
     ) -> None:
         """The corpus has strength 0, so that the logits are those that the scorer starts from."""
         self.runner = Runner(model, device, partial(_add, ngm, replace(corpus, strength=0)))
+        self._conserves = corpus.for_speech
 
-    def observe(self, ids: np.ndarray) -> Evidence:
-        decoding = self.runner.start(len(ids), outputs=["candidate", "position", "ids", "presence", "p"])
-        losses = score_logits(decoding.step(ids[None, :-1])[0], ids[1:]).losses
-        seen = {name: value[0] for name, value in decoding.outputs.items()}
+    def observe(self, ids: np.ndarray, encoded: Encoded | None = None, first: int = 1) -> Evidence:
+        """Of `ids[first:]`."""
+        decoding = self.runner.start(len(ids), 1, ["candidate", "position", "ids", "presence", "p"], encoded)
+        logits, targets = decoding.step(ids[None, :-1])[0, first - 1 :], ids[first:]
+        seen = {name: value[0, first - 1 :] for name, value in decoding.outputs.items()}
         position, slot = np.nonzero(seen["presence"][:, 0])
-        _, first = np.unique(position << 32 | seen["ids"][position, slot].astype(np.int64), return_index=True)
-        position, slot = position[first], slot[first]
-        features = np.hstack([seen["candidate"][position, :, slot], seen["position"][position, :, 0]])
-        came = (seen["ids"][position, slot] == ids[1:][position]).astype(np.float32)
-        return Evidence(
-            features,
+        _, distinct = np.unique(
+            position << 32 | seen["ids"][position, slot].astype(np.int64), return_index=True
+        )
+        position, slot = position[distinct], slot[distinct]
+        found = Evidence(
+            np.hstack([seen["candidate"][position, :, slot], seen["position"][position, :, 0]]),
             seen["presence"][position, 0, slot],
             seen["p"][position, 0, slot],
-            came,
+            (seen["ids"][position, slot] == targets[position]).astype(np.float32),
             position,
-            losses,
+            score_logits(logits, targets).losses,
         )
+        return _among_candidates(found) if self._conserves else found
 
 
-def _add(ngm: NgmSettings | None, corpus: CorpusPass, model: ir.Model) -> None:
+def _among_candidates(seen: Evidence) -> Evidence:
+    """Where probability only moves among the candidates, they are all there is to a position's loss, and
+    nothing can be done for a token that is none of them."""
+    mass, came = (np.bincount(seen.position, column)[seen.position] for column in (seen.p, seen.wanted))
+    within = seen._replace(p=(seen.p / mass).astype(np.float32))
+    return Evidence._make([*(column[came > 0] for column in within[:-1]), seen.base_losses])
+
+
+def with_only(ngm: NgmSettings | None, corpus: CorpusPass, model: ir.Model) -> None:
+    """Give a loaded model these memories in place of its own."""
     remove_memory(model)
     corpus(model)
     if ngm:
         NgmPass(ngm)(model)
+
+
+def _add(ngm: NgmSettings | None, corpus: CorpusPass, model: ir.Model) -> None:
+    with_only(ngm, corpus, model)
     tap_exposed(model)

@@ -11,7 +11,7 @@ from ngm_onnx.corpus.overlap import Overlap
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.errors import NgmError
-from ngm_onnx.folders import StrPath, check_file, new_file
+from ngm_onnx.folders import StrPath, check_file
 from ngm_onnx.measure.probe import Probe
 from ngm_onnx.measure.scoring import perplexity_of
 from ngm_onnx.measure.statistics import Difference, over_tokens
@@ -22,7 +22,7 @@ from ngm_onnx.measure.tune.search import SIZES, Search
 from ngm_onnx.measure.windows import Texts, halves, sample_windows, scored_tokens
 from ngm_onnx.passes.corpus import CorpusPass
 from ngm_onnx.passes.corpus.scorer import default_weights
-from ngm_onnx.passes.settings import CorpusWeights, Network, NgmSettings, ScorerWeights
+from ngm_onnx.passes.settings import CORPUS_OFF, Network, NgmSettings, ScorerWeights
 from ngm_onnx.pipeline.corpus import open_corpus, saved_keys
 from ngm_onnx.pipeline.keys import keys_of
 from ngm_onnx.pipeline.recipe import Recipe
@@ -40,7 +40,6 @@ _TEXT_SHARE = 0.2
 _TEXT_SHARE_WITHOUT_NGM = 0.6
 _JUDGED_TOKENS = 8000
 _NGM_OFF = NgmSettings(scale=0.0)
-_CORPUS_OFF = CorpusWeights(bias=-1000.0)
 
 
 @dataclass(frozen=True)
@@ -126,8 +125,7 @@ def tune(
         if memory:
             done = _with_corpus(done, model, memory, searched, held_out, seed, device)
     if output is not None:
-        with new_file(output, force=force) as staged:
-            staged.write_text(done.recipe.to_toml(), encoding="utf-8")
+        done.recipe.write(output, force=force)
     return done
 
 
@@ -182,5 +180,5 @@ def _with_corpus(
     if done.ngm is None:
         done = replace(done, search_tokens=scored_tokens(fitted), held_out_tokens=scored_tokens(judged))
     if trial.verdict != "better":
-        return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=_CORPUS_OFF))
+        return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=CORPUS_OFF))
     return replace(done, corpus=trial, recipe=replace(done.recipe, corpus=weights), verdict="better")

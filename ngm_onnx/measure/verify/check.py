@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.export import SOURCE_KEY
@@ -14,6 +16,7 @@ from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.finder import well_formed
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import Memory, has_memory
+from ngm_onnx.decoder.naming import LATER_STEPS
 from ngm_onnx.errors import NgmError, naming_extras
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure import corpus_reference
@@ -22,6 +25,7 @@ from ngm_onnx.measure.verify.report import Comparison, Verification
 from ngm_onnx.measure.verify.scenarios import LENGTH, PREFILL, ROWS, SCENARIOS, Scenario, Values
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime import providers
+from ngm_onnx.runtime.encoder import STATES, Encoder
 from ngm_onnx.runtime.openvino import OpenVinoRunner, import_openvino
 from ngm_onnx.runtime.runner import Runner
 from ngm_onnx.text.tokens import load_tokenizer
@@ -62,24 +66,27 @@ def verify(
     if unknown := [name for name in [*(runtimes or ()), device] if name not in RUNTIMES]:
         raise NgmError(f"the runtimes are {', '.join(RUNTIMES)}, and {unknown[0]!r} is none of them")
     required = [*(runtimes or ["cpu"]), *[device] * (device != "cpu")]
-    with well_formed():
-        check = _Check(ModelFiles.find(model), required)
-    report = check.report
-    if report.passed:
-        check.prepare(reference)
-    for runtime in progress("verify", dict.fromkeys([*(runtimes or RUNTIMES), *required])):
-        if check.is_sound:
-            try:
-                check.run_in(runtime)
-            except NgmError as error:
-                (report.failures if runtime in required else report.skipped).append(f"{runtime}: {error}")
-    return report
+    files, whole = ModelFiles.find(model, any_precision=True), Verification()
+    forms = [files, *files.forms()] if Path(model).is_dir() else [files]
+    # A decoder that is split in two is checked as one.
+    forms = [
+        form for form in forms if form is files or not (form.name.part == LATER_STEPS and form.partner())
+    ]
+    for form in forms:
+        with well_formed():
+            check = _Check(form, required)
+        report = check.run(reference, [*dict.fromkeys([*(runtimes or RUNTIMES), *required])])
+        whole.reference, label = report.reference, f"{form.graph.name}, " * (len(forms) > 1)
+        whole.comparisons += report.comparisons
+        whole.skipped += [reason for reason in report.skipped if reason not in whole.skipped]
+        whole.failures += [label + reason for reason in report.failures]
+    return whole
 
 
 class _Check:
     def __init__(self, files: ModelFiles, required: list[str]) -> None:
         self._required = required
-        self._files, loaded = files, files.load()
+        self._files, loaded = files, files.load_whole()
         self._recorded_source = loaded.metadata_props.get(SOURCE_KEY)
         if (memory := Memory.of(loaded)) is None:
             raise NgmError(
@@ -90,6 +97,7 @@ class _Check:
         interface = Interface.of(loaded.graph)
         self._vocabulary = flow.static_dim(interface.logits, -1)
         self._takes_embeddings = interface.takes_embeddings
+        self._encoded = Encoder(files).of_noise() if interface.encoded else {}
         self._memory, self._layers = memory, list(memory.ngm["layers"]) if memory.ngm else []
         self._graph = graph = survey.survey(loaded, memory)
         self.report = Verification(failures=list(graph.faults))
@@ -97,19 +105,33 @@ class _Check:
         """False once it is known that running the model further would show nothing."""
         self._same_model, self._floor = _QUANTISED if graph.quantised else _HALF if graph.half else _FULL
         self._exact = _HALF_ROUNDING if graph.half else _FULL_ROUNDING
-        self._compared = survey.UNMIXED if memory.corpus and not memory.passes else "logits"
+        self._compared = survey.UNMIXED if memory.has_text and not memory.passes else "logits"
         """The corpus has a check of its own, since rounding can change which neighbours are found."""
         self._reference: Reference | None = None
         self._yardsticks: list[np.ndarray] = []
         """Log-probabilities of each row on its own: the base model's, then the model's."""
 
-    def prepare(self, given: StrPath | None) -> None:
+    def run(self, reference: StrPath | None, runtimes: list[str]) -> Verification:
+        report = self.report
+        if report.passed:
+            self._prepare(reference)
+        for runtime in progress("verify", runtimes):
+            if self.is_sound:
+                try:
+                    self._run_in(runtime)
+                except NgmError as error:
+                    (report.failures if runtime in self._required else report.skipped).append(
+                        f"{runtime}: {error}"
+                    )
+        return report
+
+    def _prepare(self, given: StrPath | None) -> None:
         """Load the reference, and choose the rows to run."""
         if source := str(given or self._recorded_source or ""):
             try:
                 with naming_extras():
                     from ngm_onnx.measure.verify.pytorch import Reference
-                self._reference, self.report.reference = Reference(source), source
+                self._reference, self.report.reference = Reference(source, self._encoded.get(STATES)), source
             except NgmError as error:
                 if given:
                     raise
@@ -117,37 +139,38 @@ class _Check:
         tokens = self._ids()
         if self._reference:
             (size, width), count = self._reference.table.shape, self._reference.num_layers
-            if (count, width) != (self._memory.num_layers, self._graph.width) or size <= tokens.max():
+            if (count, width) != (
+                self._memory.num_layers,
+                self._graph.width or width,
+            ) or size <= tokens.max():
                 self._reject([f"it has {count} layers of width {width}, and {size:,} tokens"])
             elif self._takes_embeddings:
                 tokens = self._reference.table[tokens]
         elif self._takes_embeddings:
-            tokens = np.random.default_rng(0).normal(0, 0.1, (LENGTH, self._graph.width)).astype(np.float32)
+            tokens = (
+                np.random.default_rng(0).normal(0, 0.1, (LENGTH, self._graph.width or 0)).astype(np.float32)
+            )
         self._rows = [tokens[part] for part in ROWS]
         if self._memory.passes:
             self.report.skipped.append(f"what {', '.join(self._memory.passes)} should compute is not known")
 
-    def run_in(self, runtime: str) -> None:
+    def _run_in(self, runtime: str) -> None:
         """Raises NgmError if the runtime is missing or cannot run the base model."""
-        load: Callable[..., Runner] = partial(Runner, self._files.graph, runtime)
-        if runtime == "openvino":
-            import_openvino()
-            load = partial(OpenVinoRunner, self._files.graph)
-        else:
-            providers.require(runtime)
+        load = partial(self._load, runtime)
         streams = [survey.STREAM.format(layer) for layer in self._layers]
         base = self._run_base(
             runtime,
             load(edit=partial(survey.tap_base, num_layers=self._memory.num_layers, layers=self._layers)),
-            [survey.EMBEDDING, *streams],
+            [survey.EMBEDDING, *streams] if streams else [],
         )
         if not self.is_sound:
             return
         if not base:
             raise NgmError("the base model runs in no scenario")
         outputs = [*streams, *map(survey.TERM.format, self._layers)]
-        if corpus := self._memory.corpus:
-            outputs += [survey.UNMIXED, survey.MIXED] + [survey.STATE] * bool(corpus.get("neighbours"))
+        if self._memory.has_text:
+            outputs += [survey.UNMIXED, survey.MIXED]
+            outputs += [survey.STATE] * bool((self._memory.corpus or {}).get("neighbours"))
         try:
             runner = load(edit=partial(survey.tap_memory, found=self._graph, memory=self._memory))
             if len(self._yardsticks) == 1:
@@ -157,6 +180,16 @@ class _Check:
                 self._compare(runtime, scenario, self._run(scenario, runner, outputs), values)
         except NgmError as error:
             self.report.failures.append(f"{runtime} runs the base model, but not this one: {error}")
+
+    def _load(self, runtime: str, edit: Callable[[ir.Model], object]) -> Runner:
+        if runtime == "openvino":
+            import_openvino()
+            runner: Runner = OpenVinoRunner(self._files.graph, edit=edit)
+        else:
+            providers.require(runtime)
+            runner = Runner(self._files.graph, runtime, edit)
+        runner.feeds.makes_up_floats = True
+        return runner
 
     def _run_base(self, runtime: str, runner: Runner, outputs: list[str]) -> dict[Scenario, Values]:
         if not self._yardsticks:
@@ -196,7 +229,8 @@ class _Check:
     def _check_last_position(self, runtime: str, runner: Runner) -> None:
         """`generate` computes logits only for a prompt's last token, which a pass must not notice."""
         row = self._rows[0][None]
-        last, whole = (metrics.log_softmax(runner.start(LENGTH).step(row, keep=n)[0, -1]) for n in (1, None))
+        steps = (runner.start(LENGTH, encoded=self._encoded).step(row, keep=n) for n in (1, None))
+        last, whole = (metrics.log_softmax(logits[0, -1]) for logits in steps)
         if not (error := metrics.largest(last, whole)) <= self._floor * np.ptp(whole):
             self.report.failures.append(f"{runtime}: computed alone, the last logits are off by {error:.2g}")
 
@@ -212,7 +246,7 @@ class _Check:
         base_wanted, wanted = (rows[: len(actual)] for rows in self._yardsticks)
         error, base_error = metrics.largest(actual, wanted), metrics.largest(base_actual, base_wanted)
         term_error = max((self._term_error(i, values, base) for i in self._layers), default=None)
-        mix_error = self._mix_error(values) if self._memory.corpus else None
+        mix_error = self._mix_error(values) if self._memory.has_text else None
         limits = {
             "the log-probabilities are": (error, _TIMES_THE_BASE * base_error + self._floor * np.ptp(wanted)),
             "the injected term is": (term_error, self._exact),
@@ -236,6 +270,7 @@ class _Check:
                 term_error=term_error,
                 mix_error=mix_error,
                 ok=not failures,
+                graph=self._files.graph.name,
             )
         )
 
@@ -262,7 +297,9 @@ class _Check:
         return ((row, slice(*at)) for row, at in zip(self._rows, bounds, strict=True) if at[0] < tokens)
 
     def _run(self, scenario: Scenario, runner: Runner, outputs: Sequence[str]) -> Values:
-        return scenario.run(runner, self._rows, outputs, "right" if self._graph.closes_gaps else "left")
+        return scenario.run(
+            runner, self._rows, outputs, "right" if self._graph.closes_gaps else "left", self._encoded
+        )
 
     def _alone(
         self, source: Runner | Callable[[np.ndarray], np.ndarray], output: str = "logits"
@@ -270,14 +307,16 @@ class _Check:
         """The log-probabilities of each row on its own."""
         outputs = [output] * (output != "logits")
         logits = [
-            source(row) if callable(source) else PREFILL.run(source, [row], outputs, "left")[output]
+            source(row)
+            if callable(source)
+            else PREFILL.run(source, [row], outputs, "left", self._encoded)[output]
             for row in self._rows
         ]
         return metrics.log_softmax(np.concatenate(logits))
 
     def _ids(self) -> np.ndarray:
         """Text if there is a tokenizer, with ids that fill each digit of the history."""
-        if self._memory.corpus:
+        if self._memory.has_text:
             return np.asarray(corpus_reference.sample_ids(self._files.graph, LENGTH))
         size = self._vocabulary or 256
         ids = np.random.default_rng(0).integers(size, size=LENGTH)

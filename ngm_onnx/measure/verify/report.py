@@ -20,8 +20,10 @@ class Comparison:
     term_error: float | None
     """Of NGM's injected term against the formula, relative to the term's largest entry."""
     mix_error: float | None
-    """Of the corpus mixture against its definition."""
+    """Of what the corpus and the terms add, against their definitions."""
     ok: bool
+    graph: str
+    """Its file's name."""
 
 
 @dataclass

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ngm_onnx.runtime.feeds import Encoded
 from ngm_onnx.runtime.runner import Runner
 
 LENGTH = 31
@@ -29,7 +30,9 @@ class Scenario:
             return runner.padding_side is None
         return max(self.later_steps, default=1) > 1 and not runner.can_split
 
-    def run(self, runner: Runner, rows: Sequence[np.ndarray], outputs: Sequence[str], side: str) -> Values:
+    def run(
+        self, runner: Runner, rows: Sequence[np.ndarray], outputs: Sequence[str], side: str, encoded: Encoded
+    ) -> Values:
         """`rows` are ids or embeddings. Prompts are padded on `side`, with a real token."""
         steps = self.later_steps if runner.layout.tensors else ()
         rows, later = rows[: self.rows], sum(steps)
@@ -39,7 +42,8 @@ class Scenario:
         mask = np.pad(prompts[:, :: -1 if side == "left" else 1], [(0, 0), (0, later)], constant_values=True)
         tokens = np.broadcast_to(rows[0][1], (*mask.shape, *rows[0].shape[1:])).copy()
         tokens[mask] = np.concatenate(rows)
-        decoding, results = runner.start(mask.shape[1], len(rows), outputs), []
+        encoded = {name: array.repeat(len(rows), 0) for name, array in encoded.items()}
+        decoding, results = runner.start(mask.shape[1], len(rows), outputs, encoded), []
         for size in (width, *steps):
             new = slice(decoding.length, decoding.length + size)
             step = {"logits": decoding.step(tokens[:, new], mask[:, new])} | decoding.outputs

@@ -1,12 +1,11 @@
 """Look inside a graph: where its hooks sit, how exact its numbers are, and the values to read out of it."""
 
-import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ngm_onnx.decoder import branches, flow, hooks
+from ngm_onnx.decoder import branches, flow, hooks, quantised
 from ngm_onnx.decoder.finder import Body, find_decoder
 from ngm_onnx.decoder.head import final_state
 from ngm_onnx.decoder.hooks import LOGITS, Place, hooks_in, remove_memory
@@ -19,7 +18,6 @@ EMBEDDING, UNMIXED, MIXED, STATE = "probe.embedding", "probe.unmixed", "probe.mi
 STREAM, TERM = "probe.stream.{}", "probe.term.{}"
 
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_QUANTISED = re.compile("Quant|Integer|NBits|Bnb4|^QMoE")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,8 @@ class Survey:
     """Where the hooks are not as the record says."""
     parts: list[dict[int, list[str]]]
     """For each body and recorded layer, the names of what the hook's input lacks to be the stream."""
-    width: int
+    width: int | None
+    """Known only where NGM needs it."""
     half: bool
     quantised: bool
     closes_gaps: bool
@@ -54,9 +53,9 @@ def survey(model: ir.Model, memory: Memory) -> Survey:
             {i: [str(part.name) for part in body.layers[i].parts[1:]] for i in layers if not faults}
             for body in decoder.bodies
         ],
-        decoder.hidden_size,
+        decoder.hidden_size if layers or decoder.interface.takes_embeddings else None,
         half=any(value is not None and value.dtype in _HALF for value in values),
-        quantised=any(_QUANTISED.search(node.op_type) for node in nodes),
+        quantised=any(map(quantised.is_quantised, nodes)),
         closes_gaps=decoder.interface.closes_gaps,
     )
 
@@ -70,7 +69,7 @@ def _seat(chain: list[ir.Node]) -> _Seat:
 
 
 def _faults(body: Body, found: dict[Place, _Seat], memory: Memory) -> Iterator[str]:
-    recorded = (memory.ngm or {}).get("layers", []) + [LOGITS] * bool(memory.corpus)
+    recorded = (memory.ngm or {}).get("layers", []) + [LOGITS] * memory.has_text
     for place in recorded:
         if place not in found:
             yield f"the record has a memory at {hooks.label(place)}, and the graph has none there"
@@ -94,24 +93,27 @@ def tap_base(model: ir.Model, num_layers: int, layers: list[int]) -> None:
     decoder, sums = find_decoder(model, {"its record": num_layers}), []
     for body in decoder.bodies:
         streams = {STREAM.format(layer): body.layers[layer].parts for layer in layers}
-        tokens, embedding = decoder.interface.tokens, body.embedding
-        rows = Builder(model, body.graph).add(*embedding.lookup(tokens)) if embedding.nodes else tokens
-        sums.append({EMBEDDING: (rows,)} | streams)
+        if layers:
+            tokens, embedding = decoder.interface.tokens, body.embedding
+            rows = Builder(model, body.graph).add(*embedding.lookup(tokens)) if embedding.nodes else tokens
+            streams[EMBEDDING] = (rows,)
+        sums.append(streams)
     tap(model, sums)
 
 
 def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
-    """Output the stream and the term at each recorded layer, and what goes into and comes out of a corpus."""
+    """Output the stream and the term at each recorded layer, and the logits around a corpus and terms."""
     last_only = Interface.of(model.graph).gives_one_position
     values, sums = ir.convenience.create_value_mapping(model.graph), []
     for body, parts in zip(branches.bodies(model.graph), found.parts, strict=True):
         # Two bodies may each have a value of the same name.
         named = {**values} | {str(value.name): value for node in body for value in node.outputs}
-        first = {place: chain[0] for place, chain in hooks_in(body).items()}
-        wanted = {}
-        if memory.corpus:  # it comes before any pass of the user's own
-            wanted = _around_the_corpus(Builder(model, body), first[LOGITS])
-            if memory.corpus.get("neighbours"):
+        chains = hooks_in(body)
+        first, wanted = {place: chain[0] for place, chain in chains.items()}, {}
+        if memory.has_text:  # the corpus has two hooks, and the terms three. A user's own come after them
+            last = 2 * bool(memory.corpus) + 1 if memory.terms else 0
+            wanted = _around(Builder(model, body), first[LOGITS], chains[LOGITS][last])
+            if (memory.corpus or {}).get("neighbours"):
                 wanted[STATE] = [final_state(wanted[UNMIXED][0], last_only)]
         for layer, others in parts.items():
             wanted[STREAM.format(layer)] = [flow.operand(first[layer], 0), *(named[name] for name in others)]
@@ -121,8 +123,8 @@ def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
     tap(model, sums)
 
 
-def _around_the_corpus(build: Builder, hook: ir.Node) -> dict[str, list[ir.Value]]:
-    """The hook must still work in place (see `replace_logits`), so it gets a copy, and a copy is read."""
-    before, after = flow.operand(hook, 0), hook.outputs[0]
-    hook.replace_input_with(0, build.op("Max", before, before))
+def _around(build: Builder, first: ir.Node, last: ir.Node) -> dict[str, list[ir.Value]]:
+    """A hook must still work in place (see `replace_logits`), so it gets a copy, and a copy is read."""
+    before, after = flow.operand(first, 0), last.outputs[0]
+    first.replace_input_with(0, build.op("Max", before, before))
     return {UNMIXED: [before], MIXED: [build.op("Max", after, after)]}

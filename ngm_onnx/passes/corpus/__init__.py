@@ -24,7 +24,13 @@ from ngm_onnx.text.spelling import Spelling
 _FP32 = ir.DataType.FLOAT
 
 
-def check_neighbours(weights: ScorerWeights | CorpusWeights | None, neighbours: bool) -> None:
+def check_neighbours(
+    weights: ScorerWeights | CorpusWeights | None, neighbours: bool, has_encoder: bool = False
+) -> None:
+    if neighbours and has_encoder:
+        raise NgmError(
+            "--neighbours needs the model to read the corpus, and this one reads only with a source"
+        )
     if weights and weights.uses_neighbours != neighbours:
         fitted = "without" if neighbours else "with"
         raise NgmError(f"the corpus's weights were fitted {fitted} --neighbours, and work only so")
@@ -53,9 +59,7 @@ class CorpusPass(SplicePass):
         self._weights = self.weights or scorer.default_weights(usual)
         check_neighbours(self._weights, self.keys is not None)
         self._plan = scorer.plan_for(self._weights)
-        self._for_speech = (
-            isinstance(self._weights, ScorerWeights) and self._weights.network is Network.SPEECH
-        )
+        self.for_speech = isinstance(self._weights, ScorerWeights) and self._weights.network is Network.SPEECH
 
     @cached_property
     def _tables(self) -> Tables:
@@ -71,11 +75,11 @@ class CorpusPass(SplicePass):
         counts, logits = self._tables.token_counts, flow.static_dim(into.decoder.interface.logits, -1)
         if logits and (largest := counts.nonzero()[0][-1]) >= logits:
             raise NgmError(f"the corpus holds token {largest}, and the model has only {logits} logits")
-        if self._for_speech and not into.decoder.interface.encoded:
+        if self.for_speech and not into.decoder.interface.encoded:
             raise NgmError("the corpus's weights were fitted for speech, and this model has no encoder")
         counts = np.pad(counts, (0, max(vocabulary_of(into.decoder) - len(counts), 0)))
         spelling = Spelling(self.index.path, len(counts)) if into.decoder.interface.encoded else None
-        size = MAX_LENGTH if self._for_speech or self._plan is scorer.MIXTURE else features.RECENT
+        size = MAX_LENGTH if self.for_speech or self._plan is scorer.MIXTURE else features.RECENT
         recent = matching.recent_text(into, size, spelling.is_text if spelling else None)
         sources = [lookup.by_counts(into, recent, self._tables, self._plan)]
         if self._neighbours:
@@ -106,11 +110,11 @@ class CorpusPass(SplicePass):
     ) -> ir.Value:
         """`spelling` is for an encoder-decoder, whose marks get no boost."""
         in_fp32 = into.cast(logits, flow.dtype_of(logits), _FP32)
-        found = candidates.gather(into, sources, in_fp32, len(counts) * self._for_speech)
+        found = candidates.gather(into, sources, in_fp32, len(counts) * self.for_speech)
         if isinstance(self._weights, CorpusWeights):
             score = scorer.mixture(into, found, self._weights)
         else:
-            seen = features.make(into, found, recent, counts, spelling if self._for_speech else None)
+            seen = features.make(into, found, recent, counts, spelling if self.for_speech else None)
             score = scorer.network(into, seen, self._weights)
         present = into.call(presence, found.counts)
         if found.bar is not None:
@@ -119,7 +123,7 @@ class CorpusPass(SplicePass):
             is_text = into.op("Gather", matching.text_table(into, spelling.is_text), found.ids)
             present = into.op("Mul", present, is_text)
         score = into.op("Mul", score, matching.strength(into, self.strength, self.adjustable))
-        if self._for_speech:
+        if self.for_speech:
             score = into.call(speech.conserved, score, found.p, present, found.tokens)
         ids, boost = (into.op("Squeeze", value, [2]) for value in (found.ids, into.op("Mul", score, present)))
         into.exposed |= {"ids": ids, "presence": present, "p": found.p}

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ngm_onnx.corpus.retokenize import split_documents
 from ngm_onnx.corpus.tables import MAX_LENGTH, SEPARATOR
+from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import PREFIX
 from ngm_onnx.passes.corpus.lookup import TABLE
 
@@ -24,6 +25,15 @@ def stored_documents(model: ir.Model) -> list[np.ndarray]:
     """Each document's ids; none if the model has no corpus."""
     tokens = stored_table(model, "tokens")
     return [] if tokens is None else split_documents(tokens[MAX_LENGTH:].astype(np.int32), SEPARATOR)
+
+
+def named_documents(files: ModelFiles, model: ir.Model) -> list[tuple[str, np.ndarray]]:
+    """Under the names in NAMES_FILE, if that is this corpus's, and else under numbers."""
+    documents, record = stored_documents(model), files.config(NAMES_FILE)
+    names = record.get("documents") if record.get("corpus") == digest(documents) else None
+    if not isinstance(names, list) or len(names) != len(documents):
+        names = [f"document {number}" for number in range(len(documents))]
+    return list(zip(names, documents, strict=True))
 
 
 def digest(documents: Iterable[np.ndarray]) -> str:
