@@ -1,6 +1,8 @@
 from .corpus.build import build_index as build_index
 from .corpus.build import build_index_from_ids as build_index_from_ids
 from .corpus.index import Index as Index
+from .corpus.update import add_to_index as add_to_index
+from .corpus.update import remove_from_index as remove_from_index
 from .decoder.export import export as export
 from .decoder.summary import inspect as inspect
 from .errors import NgmError as NgmError

@@ -44,12 +44,12 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 def check_output(output: Path, kind: str, *, force: bool, sources: Iterable[Path] = ()) -> None:
     """Refuse an output folder whose writing would lose something."""
-    _check_not_source(output, sources)
+    check_not_source(output, sources)
     if Path.cwd().is_relative_to(output.resolve()):
         raise NgmError(f"the output {output} is or holds the current folder, which cannot be replaced")
     if not os.path.lexists(output) or (output.is_dir() and not any(output.iterdir())):
         return
-    if _marker_lines(output)[:1] != [kind]:
+    if marker_lines(output)[:1] != [kind]:
         raise NgmError(
             f"{output} exists and is no {kind} folder that ngm_onnx wrote, so even --force leaves it; "
             "choose another with -o"
@@ -60,7 +60,7 @@ def check_output(output: Path, kind: str, *, force: bool, sources: Iterable[Path
 def check_file(output: StrPath | None, *, force: bool, sources: Iterable[Path] = ()) -> None:
     """Refuse an output file whose writing would lose something. Call it before the long work."""
     if output is not None:
-        _check_not_source(Path(output), sources)
+        check_not_source(Path(output), sources)
         if Path(output).is_dir():
             raise NgmError(f"the output {output} is a folder; name a file")
         _check_free(Path(output), force)
@@ -88,7 +88,7 @@ def new_folder(
         staged, target = scratch / "new", output.resolve()
         staged.mkdir()
         yield staged
-        _write_marker(staged, kind, _files_in(staged))
+        write_marker(staged, kind, _files_in(staged))
         check_output(output, kind, force=force, sources=sources)
         if target.exists():
             _replace_our_files(target, kind, staged, scratch / "old")
@@ -105,7 +105,8 @@ def new_file(output: StrPath, *, force: bool) -> Iterator[Path]:
         (scratch / output.name).replace(output)
 
 
-def _check_not_source(output: Path, sources: Iterable[Path]) -> None:
+def check_not_source(output: Path, sources: Iterable[Path]) -> None:
+    """Refuse an output that is an input, or holds one."""
     for source in sources:
         # A Hub cache file is a link out of its folder, so both ends of it count.
         ends = (source.resolve(), source.absolute().parent.resolve() / source.name)
@@ -125,21 +126,21 @@ def _replace_our_files(target: Path, kind: str, staged: Path, aside: Path) -> No
     """
     new, present = _files_in(staged), _files_in(target)
     # A marker of version 0.1.0 has no list. There, only what is written again is known to be ours.
-    listed = set(_marker_lines(target)[1:])
+    listed = set(marker_lines(target)[1:])
     old = [name for name in present if (json.dumps(name) in listed if listed else name in new)]
     theirs = set(present) - set(old)
     for name in new:
         in_the_way = theirs.intersection(path.as_posix() for path in (Path(name), *Path(name).parents))
         if in_the_way or (target / name).is_dir():
             raise NgmError(f"{target / name} would replace a file that ngm_onnx did not write; move it away")
-    _write_marker(target, kind, sorted({*old, *new}))
+    write_marker(target, kind, sorted({*old, *new}))
     moves = [(target / name, aside / name) for name in old] + [(staged / name, target / name) for name in new]
     with ExitStack() as undo:
         for source, destination in moves:
             destination.parent.mkdir(parents=True, exist_ok=True)
             undo.callback(source.rename(destination).rename, source)
         undo.pop_all()
-    _write_marker(target, kind, new)
+    write_marker(target, kind, new)
     for folder in {(target / name).parent for name in old}:
         if not any(folder.iterdir()):
             folder.rmdir()
@@ -151,12 +152,13 @@ def _files_in(folder: Path) -> list[str]:
     return sorted({path.relative_to(folder).as_posix() for path in paths} - {MARKER})
 
 
-def _marker_lines(folder: Path) -> list[str]:
+def marker_lines(folder: Path) -> list[str]:
+    """Empty if there is no marker."""
     marker = folder / MARKER
     return marker.read_text(encoding="utf-8", errors="replace").splitlines() if marker.is_file() else []
 
 
-def _write_marker(folder: Path, kind: str, names: Iterable[str]) -> None:
+def write_marker(folder: Path, kind: str, names: Iterable[str]) -> None:
     (folder / MARKER).write_text("\n".join([kind, *map(json.dumps, names), ""]), encoding="utf-8")
 
 

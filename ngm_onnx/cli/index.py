@@ -1,25 +1,25 @@
-"""The `index` verbs: build a corpus index, and query it with no model."""
+"""The `index` verbs: build and change a corpus index, and query it with no model."""
 
 import argparse
 import math
-import re
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ngm_onnx
 from ngm_onnx.cli.shared import READABLE, Reply, Verbs, add_fields, add_force, command, given, table, verb
-from ngm_onnx.text.files import suffix_of
+from ngm_onnx.text.files import file_of, suffix_of
 from ngm_onnx.text.skips import by_reason
 
 if TYPE_CHECKING:
     from ngm_onnx.corpus.index import Index
+    from ngm_onnx.corpus.update import Change
 
 _LARGEST_FILES = 5
 
 
 def add(verbs: Verbs) -> None:
-    summary = "build and query an index of your texts"
+    summary = "build, change and query an index of your texts"
     example = "example: ngm-onnx index build notes/ --tokenizer model/ -o notes.index"
     group = verbs.add_parser("index", help=summary, description=summary.capitalize() + ".", epilog=example)
     actions = group.add_subparsers(required=True, metavar="ACTION")
@@ -28,12 +28,27 @@ def add(verbs: Verbs) -> None:
     parser.add_argument("paths", nargs="+", metavar="FILE", help=READABLE)
     parser.add_argument("--tokenizer", required=True, metavar="MODEL_OR_HF_ID", help="whose tokenizer to use")
     parser.add_argument("-o", "--output", required=True, metavar="INDEX", help="the folder to write")
-    add_force(parser, "an index")
-    add_fields(parser)
+    add_force(parser, "an index; its shards are kept where their texts are the same")
     parser.add_argument(
-        "--verbatim",
-        action="store_true",
-        help="keep markup and base64, and read JSON and CSV whole unless --field is given",
+        "--shard-tokens",
+        type=_positive,
+        metavar="N",
+        help="the most tokens in a shard; default: what the index had, or 16000000",
+    )
+    _add_reading(parser)
+
+    parser = verb(actions, "add", _add, "add texts to an index, or update them", "notes.index more-notes.txt")
+    _add_index(parser)
+    parser.add_argument("paths", nargs="+", metavar="FILE", help=READABLE)
+    parser.add_argument(
+        "--tokenizer", metavar="MODEL_OR_HF_ID", help="for conversations: whose chat template"
+    )
+    _add_reading(parser)
+
+    parser = verb(actions, "remove", _remove, "remove documents from an index", "notes.index notes/old.txt")
+    _add_index(parser)
+    parser.add_argument(
+        "names", nargs="+", metavar="NAME", help="as `index list` shows it, or a file or folder"
     )
 
     parser = verb(actions, "list", _list, "list the documents in an index", "notes.index")
@@ -52,6 +67,8 @@ def add(verbs: Verbs) -> None:
         actions, "search", _search, "show the documents that hold a phrase", 'notes.index " per day"'
     )
     _add_query(parser, "the phrase; in mid-sentence it starts with a space")
+    _add_phrase(parser, "--and", "a document must hold this phrase too")
+    _add_phrase(parser, "--or", "this phrase will do in place of the one before it")
     parser.add_argument("--limit", type=_positive, default=10, help="how many documents to list; default: 10")
 
     parser = verb(actions, "generate", _generate, "sample text from the corpus", 'notes.index "The" --n 3')
@@ -65,9 +82,28 @@ def _add_index(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("index", metavar="INDEX", help="a folder that `index build` wrote")
 
 
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    add_fields(parser)
+    parser.add_argument(
+        "--verbatim",
+        action="store_true",
+        help="keep markup and base64, and read JSON and CSV whole unless --field is given",
+    )
+    parser.add_argument(
+        "--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers build the shards"
+    )
+
+
 def _add_query(parser: argparse.ArgumentParser, meaning: str, nargs: str | None = None) -> None:
     _add_index(parser)
     parser.add_argument("text", metavar="TEXT", nargs=nargs, default="", help=meaning)
+
+
+def _add_phrase(parser: argparse.ArgumentParser, option: str, meaning: str) -> None:
+    """Their order matters, so both options share one list."""
+    parser.add_argument(
+        option, dest="more", action="append", type=lambda text: (option, text), metavar="TEXT", help=meaning
+    )
 
 
 def _add_order(parser: argparse.ArgumentParser) -> None:
@@ -83,28 +119,63 @@ def _positive(text: str) -> int:
 def _build(args: argparse.Namespace) -> Reply:
     skipped: list[str] = []
     index = ngm_onnx.build_index(**given(args), skipped=skipped)
-    facts = ("path", "num_documents", "num_tokens", "num_bytes", "vocab_size", "fingerprint")
-    (suffixes, largest), reasons = _contents(index), by_reason(skipped)
-    data = {fact: getattr(index, fact) for fact in facts}
-    data |= {"by_suffix": suffixes, "largest": largest, "skipped": skipped, "skipped_by_reason": reasons}
+    suffixes, largest = _contents(index)
+    data = _facts(index) | {"by_suffix": suffixes, "largest": largest} | _skips(skipped)
     lines = [
-        f"wrote {index.path}: {index.num_documents:,} documents, {index.num_tokens:,} tokens, "
-        f"{index.num_bytes / 1e6:,.1f} MB",
+        f"wrote {index.path}: {_size(index)}",
         "by suffix:",
         table(((row["suffix"] or "none", f"{row['files']:,} files", _tokens(row)) for row in suffixes), 2),
         "largest files:",
         table(((_one_line(row["name"]), _tokens(row)) for row in largest), 2),
+        *_skips_table(skipped),
+        f"to see every document: {command('index', 'list', index.path)}",
     ]
-    if reasons:
-        lines += ["skipped:", table(((reason, f"{len(skips):,}") for reason, skips in reasons.items()), 2)]
-    return Reply(data, "\n".join([*lines, f"to see every document: {command('index', 'list', index.path)}"]))
+    return Reply(data, "\n".join(lines))
+
+
+def _add(args: argparse.Namespace) -> Reply:
+    skipped: list[str] = []
+    change = ngm_onnx.add_to_index(**given(args), skipped=skipped)
+    replaced = f" in place of {change.removed:,}" if change.removed else ""
+    summary = f"added {change.added:,} documents{replaced}; {args.index} now has {_size(change.updated)}"
+    return Reply(_changes(change) | _skips(skipped), "\n".join([summary, *_skips_table(skipped)]))
+
+
+def _remove(args: argparse.Namespace) -> Reply:
+    change = ngm_onnx.remove_from_index(**given(args))
+    summary = f"removed {change.removed:,} documents; {args.index} now has {_size(change.updated)}"
+    return Reply(_changes(change), summary)
+
+
+def _facts(index: "Index") -> dict[str, Any]:
+    facts = ("path", "num_documents", "num_tokens", "num_shards", "num_bytes", "vocab_size", "fingerprint")
+    return {fact: getattr(index, fact) for fact in facts}
+
+
+def _changes(change: "Change") -> dict[str, Any]:
+    return _facts(change.updated) | {"added": change.added, "removed": change.removed}
+
+
+def _size(index: "Index") -> str:
+    shards = f" in {index.num_shards:,} shards" if index.num_shards > 1 else ""
+    megabytes = index.num_bytes / 1e6
+    return f"{index.num_documents:,} documents, {index.num_tokens:,} tokens, {megabytes:,.1f} MB{shards}"
+
+
+def _skips(skipped: list[str]) -> dict[str, Any]:
+    return {"skipped": skipped, "skipped_by_reason": by_reason(skipped)}
+
+
+def _skips_table(skipped: list[str]) -> list[str]:
+    rows = [(reason, f"{len(skips):,}") for reason, skips in by_reason(skipped).items()]
+    return ["skipped:", table(rows, 2)] if rows else []
 
 
 def _contents(index: "Index") -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """What went in, by suffix, and the largest files."""
     by_file: Counter[str] = Counter()
-    for entry in index.documents():
-        by_file[re.sub(r":\d+$", "", entry.name)] += entry.num_tokens  # a record counts towards its file
+    for entry in index.entries():
+        by_file[file_of(entry.name)] += entry.num_tokens  # a record counts towards its file
     files, tokens = Counter[str](), Counter[str]()
     for name, count in by_file.items():
         suffix = suffix_of(Path(name))
@@ -176,7 +247,14 @@ def _next(args: argparse.Namespace) -> Reply:
 
 def _search(args: argparse.Namespace) -> Reply:
     index = ngm_onnx.Index(args.index)
-    found = index.search(args.text, args.limit)
+    clauses = [[args.text]]
+    for option, text in args.more or ():
+        if option == "--and":
+            clauses.append([])
+        clauses[-1].append(text)
+    found = index.search_all(clauses, args.limit)
+    texts = [text for clause in clauses for text in clause]
+    hints = [f"{text!r}: {hint}" if args.more else hint for text in texts for hint in _hints(index, text)]
     return Reply(
         {
             "count": found.occurrences,
@@ -186,7 +264,7 @@ def _search(args: argparse.Namespace) -> Reply:
         "\n".join(
             [f"{found.occurrences:,} occurrences in {found.documents:,} documents"]
             + [f"{hit.name} ({hit.occurrences}): {hit.snippet!r}" for hit in found.hits]
-            + _hints(index, args.text)
+            + hints
         ),
     )
 

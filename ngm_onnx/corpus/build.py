@@ -1,26 +1,26 @@
-"""Building an index: tokenize, reverse, sort."""
+"""Building an index, and the steps that adding to one shares with that."""
 
-import gzip
-import itertools
-import json
-import shutil
-from collections.abc import Iterable, Sequence
-from multiprocessing.pool import ThreadPool
+import functools
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
-from pydivsufsort import divsufsort
 
 from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.index import Index
-from ngm_onnx.corpus.suffixes import Ids
+from ngm_onnx.corpus.jobs import Known, known_shards, shards_from_files
+from ngm_onnx.corpus.matches import Ids
+from ngm_onnx.corpus.shard import Shard
+from ngm_onnx.corpus.sharding import Batch, Site, batches, build_shard, joined_digest
+from ngm_onnx.corpus.store import Store, check_new, creating
+from ngm_onnx.corpus.workers import Advance, in_threads
 from ngm_onnx.errors import NgmError
-from ngm_onnx.folders import StrPath, check_output, new_folder
-from ngm_onnx.progress import progress
+from ngm_onnx.folders import StrPath
 from ngm_onnx.text import tokens
-from ngm_onnx.text.documents import as_paths, read_documents
+from ngm_onnx.text.documents import Reader, as_paths
 
-_CHUNK = 1 << 18
+_MERGED_AT = 8
+"""So many shards in a row become one, if they fit in one."""
 
 
 def build_index(
@@ -32,81 +32,117 @@ def build_index(
     verbatim: bool = False,
     force: bool = False,
     skipped: list[str] | None = None,
+    shard_tokens: int | None = None,
+    cluster: str | None = None,
 ) -> Index:
-    """Index the texts that `read_documents` finds, with the tokenizer of a model, a folder or a Hub id."""
+    """Index the texts that `read_documents` finds, with the tokenizer of a model, a folder or a Hub id.
+
+    Shards that `output` or an interrupted build has for the same texts are used again. The others are built
+    on this machine, or by the workers of the Dask scheduler at `cluster`.
+    """
     paths, file = as_paths(paths), tokens.find_tokenizer(tokenizer)
-    check_output(Path(output), "index", force=force, sources=paths)
-    documents = read_documents(paths, fields, tokenizer=tokenizer, verbatim=verbatim, skipped=skipped)
-    named, texts = itertools.tee(documents)
-    ids = tokens.tokenize_documents(texts, tokens.load_tokenizer(file))
-    return build_index_from_ids(
-        zip((document.name for document in named), ids, strict=True), file, output, force=force
-    )
-
-
-def build_index_from_ids(
-    documents: Iterable[tuple[str, Ids]], tokenizer: StrPath, output: StrPath, *, force: bool = False
-) -> Index:
-    """Index documents that are already tokenized, each given as its name and its ids."""
-    file = tokens.find_tokenizer(tokenizer)
-    vocabulary = tokens.vocabulary(file)
-    vocab_size = max(vocabulary, default=0) + 1
-    if vocab_size > layout.MAX_VOCAB_SIZE:
-        raise NgmError(f"{file} has {vocab_size:,} ids; an index takes at most {layout.MAX_VOCAB_SIZE:,}")
-    width = layout.token_width(vocab_size)
-    text, names, starts = _spell_backwards(documents, vocab_size, width)
-    header = layout.Header(tokens.fingerprint(file), vocab_size, starts[-1] - len(starts), len(names))
-    if not header.num_tokens:
-        raise NgmError("there is no text to index")
-    with new_folder(Path(output), "index", force=force, size=starts[-1] * (width + 4)) as folder:
-        shutil.copyfile(file, folder / layout.TOKENIZER)
-        (folder / layout.NAMES).write_bytes(gzip.compress(json.dumps(names).encode(), 1, mtime=0))
-        np.array(starts, np.int32).tofile(folder / layout.STARTS)
-        with (folder / layout.TOKENS).open("wb") as stream:
-            stream.writelines([text, bytes(layout.PADDING_BYTES)])
-        _write_order(text, width, folder / layout.ORDER)
-        header.write(folder)
-    for keys in Path(output).glob(layout.KEYS + "[0-9a-f]" * 16):  # they tell of the earlier text
-        shutil.rmtree(keys)
+    check_new(Path(output), force, paths)
+    reader = Reader(fields, verbatim, [] if skipped is None else skipped)
+    with reader.finding(paths) as sources, creating(Path(output), force, paths) as store:
+        manifest = _blank_manifest(store, file, shard_tokens)
+        site = site_of(store, manifest, file)
+        shards = shards_from_files(sources, reader, site, tokenizer, cluster, known_shards(store.folder))
+        publish(store, manifest, site, shards)
     return Index(output)
 
 
-def _spell_backwards(
-    documents: Iterable[tuple[str, Ids]], vocab_size: int, width: int
-) -> tuple[bytearray, list[str], list[int]]:
-    """The reversed corpus as bytes, the documents' names, and where each starts in reading order."""
-    separator = vocab_size.to_bytes(width)
-    parts, names, starts = [separator], [], [1]
-    with progress("tokenizing", unit="tokens") as bar:
-        for name, document in documents:
-            ids = np.asarray(document)
-            if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
-                raise NgmError(f"{name} holds an id outside the tokenizer's range, 0 to {vocab_size - 1}")
-            names.append(name)
-            starts.append(starts[-1] + len(ids) + 1)
-            if starts[-1] > layout.MAX_TOKENS:
-                raise NgmError(
-                    f"one index holds at most {layout.MAX_TOKENS:,} tokens, and {name} goes past that; "
-                    "split the corpus"
-                )
-            parts += [layout.spell(ids[::-1], width).tobytes(), separator]
-            bar.update(len(ids))
-    return bytearray().join(reversed(parts)), names, starts
+def build_index_from_ids(
+    documents: Iterable[tuple[str, Ids]],
+    tokenizer: StrPath,
+    output: StrPath,
+    *,
+    force: bool = False,
+    shard_tokens: int | None = None,
+) -> Index:
+    """Index documents that are already tokenized, each given as its name and its ids."""
+    file = tokens.find_tokenizer(tokenizer)
+    with creating(Path(output), force, []) as store:
+        manifest = _blank_manifest(store, file, shard_tokens)
+        site = site_of(store, manifest, file)
+        publish(store, manifest, site, shards_from_ids(documents, site))
+    return Index(output)
 
 
-def _write_order(text: bytearray, width: int, path: Path) -> None:
-    """Sort the suffixes of the bytes, and keep those that start at a token."""
-    with progress("sorting", total=len(text) // width, unit="tokens") as bar, ThreadPool(1) as pool:
-        # The sort is one long C call. In a daemon thread, it lets the clock run and Ctrl-C work.
-        job = pool.apply_async(divsufsort, [np.frombuffer(text, np.uint8)])
-        while not job.ready():
-            job.wait(1)
-            bar.update(0)
-        suffixes = job.get().view(np.uint32)
-        with path.open("wb") as stream:
-            for start in range(0, len(suffixes), _CHUNK):
-                chunk = suffixes[start : start + _CHUNK]
-                # Offset 0 is the corpus's last separator: the context of no position.
-                chunk = chunk.compress((chunk // width * width == chunk) & (chunk > 0))
-                stream.write(chunk.data)
-                bar.update(len(chunk))
+def site_of(store: Store, manifest: layout.Manifest, tokenizer: Path) -> Site:
+    site = Site(store.folder, store.scratch, manifest.vocab_size, manifest.shard_tokens)
+    site.tokenizer.write_bytes(tokenizer.read_bytes())
+    return site
+
+
+def shards_from_ids(documents: Iterable[tuple[str, Ids]], site: Site) -> list[str]:
+    def build(batch: Batch, advance: Advance) -> str:
+        name = build_shard(batch, site)
+        advance(sum(map(len, batch.documents)))
+        return name
+
+    return in_threads(build, batches(((name, ids, None) for name, ids in documents), site), site.shard_tokens)
+
+
+def publish(store: Store, manifest: layout.Manifest, site: Site, names: list[str]) -> None:
+    """Make these shards the index."""
+    shards = [Known(name, Shard.open(layout.shard_path(site.folder, name)).facts) for name in names]
+    if not (num_tokens := sum(shard.facts.num_tokens for shard in shards)):
+        for name in store.unlisted_shards().intersection(names):
+            layout.shard_path(site.folder, name).unlink()
+        raise NgmError("there is no text to index")
+    store.commit(
+        replace(
+            manifest,
+            num_tokens=num_tokens,
+            num_documents=sum(shard.facts.num_documents for shard in shards),
+            crc32={layout.TOKENIZER: manifest.crc32[layout.TOKENIZER]},
+            shards=[name for run in _runs(shards, site.shard_tokens) for name in _merged(run, site)],
+            version=layout.VERSION,
+        )
+    )
+
+
+def _runs(shards: list[Known], shard_tokens: int) -> Iterator[list[Known]]:
+    """Neighbours that would fit in one shard."""
+    run: list[Known] = []
+    total = 0
+    for shard in shards:
+        size = shard.facts.num_tokens + shard.facts.num_documents
+        if total + size > shard_tokens:
+            yield run
+            run, total = [], 0
+        run.append(shard)
+        total += size
+    yield run
+
+
+def _merged(run: list[Known], site: Site) -> list[str]:
+    """Every shard costs every query some time, so many small changes must not leave many small shards."""
+    if len(run) < _MERGED_AT:
+        return [shard.name for shard in run]
+    batch = Batch([], [], joined_digest((facts.digest, facts.num_documents) for _, facts in run))
+    for shard in run:
+        for name, ids in Shard.open(layout.shard_path(site.folder, shard.name)).documents():
+            batch.names.append(name)
+            batch.documents.append(ids.astype(layout.id_type(site.vocab_size)))
+    return [build_shard(batch, site)]
+
+
+def _blank_manifest(store: Store, tokenizer: Path, shard_tokens: int | None) -> layout.Manifest:
+    """An index that is built again keeps the size of its shards."""
+    if shard_tokens is None:
+        shard_tokens = earlier.shard_tokens if (earlier := store.manifest()) else layout.SHARD_TOKENS
+    if not 1 <= shard_tokens <= layout.MAX_TOKENS:
+        raise NgmError(f"--shard-tokens must be from 1 to {layout.MAX_TOKENS:,}, not {shard_tokens:,}")
+    checksum = zlib.crc32(tokenizer.read_bytes())
+    fingerprint, vocab_size = describe_tokenizer(tokenizer, checksum)
+    return layout.Manifest(fingerprint, vocab_size, 0, 0, {layout.TOKENIZER: checksum}, [], int(shard_tokens))
+
+
+@functools.lru_cache(maxsize=8)
+def describe_tokenizer(file: Path, checksum: int) -> tuple[str, int]:
+    """Its fingerprint and its number of ids. They take longer than a small index, and so are remembered."""
+    vocab_size = max(tokens.vocabulary(file), default=0) + 1
+    if vocab_size > layout.MAX_VOCAB_SIZE:
+        raise NgmError(f"{file} has {vocab_size:,} ids; an index takes at most {layout.MAX_VOCAB_SIZE:,}")
+    return tokens.fingerprint(file), vocab_size

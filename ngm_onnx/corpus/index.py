@@ -1,9 +1,7 @@
 """Questions to a corpus: how often, what comes next, and where. Queries by token ids need only numpy."""
 
 import functools
-import gzip
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -11,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngm_onnx.corpus import layout
-from ngm_onnx.corpus.suffixes import Ids, Suffixes
+from ngm_onnx.corpus.matches import Ids, Match, Matcher
+from ngm_onnx.corpus.search import Holders, holders
+from ngm_onnx.corpus.shard import Files, Shard, map_files, open_shards
+from ngm_onnx.corpus.sorting import sort_suffixes
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.text import decoding
 from ngm_onnx.text.phrases import adds_space, encode_inside, ends_with, spaced_and_bare
 from ngm_onnx.text.tokens import Tokenizer, encode, find_tokenizer, fingerprint, load_tokenizer
-
-_FREQUENT = 4096  # rows; the followers of a match this frequent are worth keeping
-_FIRST_REACH, _REACH_GROWTH = 16, 8  # in tokens; a query costs what its match does, however long the context
 
 
 class Next(NamedTuple):
@@ -78,27 +76,41 @@ class Found(NamedTuple):
 
 
 class Index:
-    """A memory-mapped index that `build_index` wrote. A phrase or a context is a text or token ids."""
+    """An index as it was when it was opened. A phrase or a context is a text or token ids."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
-        header = layout.Header.read(self.path)
-        self.fingerprint = header.fingerprint
-        self.vocab_size = header.vocab_size
-        self.num_tokens = header.num_tokens
-        self.num_documents = header.num_documents
-        self._suffixes = Suffixes(self.path, self.vocab_size)
-        self._tally_once = functools.lru_cache(maxsize=1024)(self._tally)
+        self.manifest, self._files = _open(self.path)
+        self.fingerprint = self.manifest.fingerprint
+        self.vocab_size = self.manifest.vocab_size
+        self.num_tokens = self.manifest.num_tokens
+        self.num_documents = self.manifest.num_documents
+        self.num_shards = len(self.manifest.shards) or 1
 
     @property
     def num_bytes(self) -> int:
         """The size on disk."""
-        return sum((self.path / name).stat().st_size for name in (layout.HEADER, *layout.FILES))
+        others = (self.path / layout.MANIFEST, self.tokenizer_file)
+        return sum(map(len, self._files.values())) + sum(path.stat().st_size for path in others)
+
+    @functools.cached_property
+    def shards(self) -> list[Shard]:
+        return open_shards(self.path, self.manifest, self._files)
+
+    @property
+    def tokenizer_file(self) -> Path:
+        return self.manifest.tokenizer_file(self.path)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The index's own copy of the tokenizer that it was built with."""
-        return load_tokenizer(self.path)
+        return load_tokenizer(self.tokenizer_file)
+
+    def check(self) -> None:
+        """Read every byte, and refuse if any is damaged. A query checks only what its answer rests on."""
+        self.manifest.tokenizer_file(self.path)
+        for shard in self.shards:
+            shard.check()
 
     def check_tokenizer(self, model: StrPath) -> None:
         """Refuse a model to which the index's ids mean something else."""
@@ -120,16 +132,37 @@ class Index:
 
     def documents(self) -> list[Entry]:
         """Every document, in reading order."""
-        starts, names = self._documents
-        lengths = (np.diff(starts) - 1).tolist()
-        return [Entry(number, name, lengths[number]) for number, name in enumerate(names)]
+        return list(self.entries())
+
+    def entries(self) -> Iterator[Entry]:
+        """As `documents`, one at a time."""
+        number = 0
+        for shard in self.shards:
+            for name, length in zip(shard.names(), (np.diff(shard.starts()) - 1).tolist(), strict=True):
+                yield Entry(number, name, length)
+                number += 1
+
+    def each_document(self) -> Iterator[tuple[str, NDArray[np.int32]]]:
+        """Each one's name and ids, read a shard at a time."""
+        for shard in self.shards:
+            yield from shard.documents()
 
     def tokens(self) -> NDArray[np.int32]:
         """The corpus in reading order, as a new array: `[S, *document, S, *document, ..., S]`.
 
         The separator S is `vocab_size`, so it sorts after every token.
         """
-        return self._slice(0, self.num_tokens + self.num_documents + 1)
+        if (size := self.num_tokens + self.num_documents + 1) > layout.MAX_TOKENS:
+            raise NgmError(
+                f"{self.num_tokens:,} tokens are too many to hold at once, as a model does: the limit is "
+                f"{layout.MAX_TOKENS:,}; `transform --corpus-size` takes a part of them"
+            )
+        tokens, at = np.empty(size, np.int32), 0
+        for shard in self.shards:
+            own = shard.all_tokens()
+            tokens[at : at + len(own)] = own
+            at += len(own) - 1  # the next shard's first separator is this one's last
+        return tokens
 
     def order(self) -> NDArray[np.int32]:
         """The positions `p` from 1 to `len(tokens()) - 1`, as a new array, sorted by what precedes them.
@@ -137,14 +170,17 @@ class Index:
         The sort key is `tokens[p - 1], tokens[p - 2], ..., tokens[0]`; it runs on through separators.
         `tokens[p]` is that context's follower, or the separator where a document ends.
         """
-        return self._positions(range(len(self._suffixes.offsets)))
+        if self.num_shards == 1:
+            return self.shards[0].positions(self.shards[0].suffixes.rows).astype(np.int32)
+        backwards = self.tokens()[::-1]
+        places = sort_suffixes(backwards)
+        return len(backwards) - places[places > 0]
 
     def count(self, phrase: str | Ids) -> int:
         """Occurrences inside documents, overlapping ones included. The empty phrase counts the tokens."""
         if isinstance(phrase, str):
             return sum(map(self.count, self._forms(phrase)))
-        key = self._suffixes.key(phrase)
-        return len(self._suffixes.find(key)) if key else self.num_tokens
+        return self._matcher.count(phrase) if len(phrase) else self.num_tokens
 
     def count_spaced(self, text: str) -> int:
         """The occurrences that `count` misses because their first token starts with a space."""
@@ -158,7 +194,7 @@ class Index:
             forms = [self._forms(phrase) for phrase in phrases]
             firsts = np.cumsum([0, *map(len, forms[:-1])])
             return np.add.reduceat(self.count_batch([ids for each in forms for ids in each]), firsts)
-        counts = self._suffixes.count_each(cast(Sequence[Ids], phrases))
+        counts = self._matcher.count_each(cast(Sequence[Ids], phrases))
         return np.minimum(counts, self.num_tokens)  # only the empty phrase has more rows
 
     def next(self, context: str | Ids, n: int | None = None) -> Next:
@@ -167,39 +203,26 @@ class Index:
         By default this is the ∞-gram: what follows the longest suffix of the context that has a follower.
         With `n`, it is what follows the last `n - 1` tokens, which may be nothing.
         """
-        ids, suffixes = self.encode(context), self._suffixes
-        if n is not None:
-            if n < 1:
-                raise NgmError(f"the order n must be at least 1, not {n}")
-            length = min(n - 1, len(ids))
-            return self._next(length, suffixes.find(suffixes.key(ids[len(ids) - length :])))
-        reach = _FIRST_REACH
-        while True:
-            key = suffixes.key(ids[-reach:])
-            length, rows = suffixes.longest(key)
-            if length < reach:
-                break
-            reach *= _REACH_GROWTH
-        while not (found := self._next(length, rows)).total:
-            length, rows = suffixes.widen(key, rows)
-        return found
+        ids = self.encode(context)
+        if n is None:
+            return self._longest(ids, shortest=0) or self._next(0, ())
+        if n < 1:
+            raise NgmError(f"the order n must be at least 1, not {n}")
+        length = min(n - 1, len(ids))
+        return self._next(length, self._matcher.find(ids[len(ids) - length :]))
 
     def next_batch(self, contexts: Sequence[str | Ids], n: int | None = None) -> list[Next]:
         """`next` for each context."""
         return [self.next(context, n) for context in contexts]
 
     def sample(self, ids: Ids, max_length: int, most: int) -> Followers:
-        """A fast, bounded `next`: it reads `max_length` ids, and at `most` so many spaced occurrences."""
-        suffixes = self._suffixes
-        key = suffixes.key(ids[-max_length:])
-        length, rows = suffixes.longest(key)
-        while length:
-            taken = min(len(rows), most)
-            followers = suffixes.followers_at(rows.start + np.arange(taken) * len(rows) // taken)
-            if len(followers := followers[followers != self.vocab_size]):
-                return Followers(length, len(rows) * len(followers) // taken, followers)
-            length, rows = suffixes.widen(key, rows)
-        return Followers(0, 0, np.empty(0, np.uint32))
+        """`next` for the last `max_length` ids, as at `most` so many followers, in their true proportions."""
+        if not (found := self._longest(ids[-max_length:], shortest=1)):
+            return Followers(0, 0, np.empty(0, np.uint32))
+        taken = min(found.total, most)
+        middles = (2 * np.arange(taken) + 1) * found.total // (2 * taken)
+        followers = found.tokens[found.counts.cumsum().searchsorted(middles, "right")]
+        return Followers(found.length, found.total, followers.astype(np.uint32))
 
     def probabilities(self, context: str | Ids, continuation: str | Ids, n: int | None = None) -> list[Step]:
         """Each token of a continuation in turn, with the probability that `next` gives it."""
@@ -233,22 +256,31 @@ class Index:
 
     def search(self, phrase: str | Ids, limit: int = 10, margin: int = 12) -> Found:
         """The first `limit` documents that hold a phrase, each with `margin` tokens on either side of it."""
-        forms, suffixes = self._forms(phrase), self._suffixes
-        if not (length := max(map(len, forms))):
+        return self.search_all([[phrase]], limit, margin)
+
+    def search_all(self, clauses: Sequence[Sequence[str | Ids]], limit: int = 10, margin: int = 12) -> Found:
+        """As `search`, for documents that hold a phrase of each clause: `[[a], [b, c]]` is a and (b or c)."""
+        if not clauses or any(isinstance(clause, str) or not len(clause) for clause in clauses):
+            raise NgmError('give a list of clauses, each a list of phrases, such as [["a"], ["b", "c"]]')
+        phrases = [[tuple(ids) for phrase in clause for ids in self._forms(phrase)] for clause in clauses]
+        if not all(map(all, phrases)):
             raise NgmError("the phrase to search for is empty")
-        starts, names = self._documents
-        found = [self._positions(suffixes.find(suffixes.key(ids))) - len(ids) for ids in forms]
-        positions = np.sort(np.concatenate(found))
-        firsts = positions.searchsorted(starts)
-        documents = np.flatnonzero(np.diff(firsts))
-        hits = []
-        for number in documents[:limit].tolist():
-            start, end, at = int(starts[number]), int(starts[number + 1]) - 1, int(positions[firsts[number]])
-            around = self._slice(max(start, at - margin), min(end, at + length + margin))
+        occurrences, documents, hits = 0, 0, list[Hit]()
+        for found in holders(self._matcher, phrases):
+            occurrences += int(found.occurrences.sum())
+            documents += len(found.documents)
+            if wanted := min(limit - len(hits), len(found.documents)):
+                hits += self._hits(found, wanted, margin)
+        return Found(occurrences, documents, hits)
+
+    def _hits(self, found: Holders, wanted: int, margin: int) -> Iterator[Hit]:
+        names, starts = found.shard.names(), found.shard.starts()
+        columns = (found.documents, found.occurrences, found.first_positions, found.first_lengths)
+        for number, occurrences, at, length in np.transpose(columns)[:wanted].tolist():
+            start, end = int(starts[number]), int(starts[number + 1]) - 1
+            around = found.shard.tokens(max(start, at - margin), min(end, at + length + margin))
             snippet = self.decode(around, inside=at - margin > start)
-            occurrences = int(firsts[number + 1] - firsts[number])
-            hits.append(Hit(number, names[number], occurrences, at - start, snippet))
-        return Found(len(positions), len(documents), hits)
+            yield Hit(found.documents_before + number, names[number], occurrences, at - start, snippet)
 
     def _forms(self, phrase: str | Ids) -> Sequence[Ids]:
         """The ids that a phrase has in the corpus. A tokenizer that adds a space may give two forms."""
@@ -263,30 +295,31 @@ class Index:
         return adds_space(self.tokenizer)
 
     @functools.cached_property
-    def _documents(self) -> tuple[NDArray[np.int32], list[str]]:
-        names = json.loads(gzip.decompress((self.path / layout.NAMES).read_bytes()))
-        return np.fromfile(self.path / layout.STARTS, np.int32), names
+    def _matcher(self) -> Matcher:
+        return Matcher(self.shards, self.vocab_size)
 
-    def _slice(self, start: int, stop: int) -> NDArray[np.int32]:
-        size, width = len(self._suffixes.offsets) + 1, self._suffixes.width
-        backwards = self._suffixes.tokens_at(slice((size - stop) * width, (size - start) * width, width))
-        return backwards[::-1].astype(np.int32)
+    def _longest(self, ids: Ids, shortest: int) -> Next | None:
+        """For the longest suffix that has a follower, if it has `shortest` tokens or more."""
+        for length, match in self._matcher.suffixes_of(ids):
+            if length >= shortest and (found := self._next(length, match)).total:
+                return found
+        return None
 
-    def _positions(self, rows: range) -> NDArray[np.int32]:
-        offsets = self._suffixes.offsets
-        return (len(offsets) + 1 - offsets[rows.start : rows.stop] // self._suffixes.width).view(np.int32)
-
-    def _next(self, length: int, rows: range) -> Next:
-        tokens, counts = (self._tally_once if len(rows) >= _FREQUENT else self._tally)(rows)
+    def _next(self, length: int, match: Match) -> Next:
+        tokens, counts = self._matcher.tally(match)
         return Next(length, int(counts.sum()), tokens, counts)
 
-    def _tally(self, rows: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        followers, counts = np.unique(self._suffixes.followers(rows), return_counts=True)
-        real = followers.searchsorted(self.vocab_size)
-        commonest = (-counts[:real]).argsort(kind="stable")
-        tokens, counts = followers[commonest].astype(np.int64), counts[commonest]
-        tokens.flags.writeable = counts.flags.writeable = False  # they may be handed out again
-        return tokens, counts
+
+def _open(folder: Path) -> tuple[layout.Manifest, Files]:
+    manifest = layout.Manifest.read(folder)
+    while True:
+        try:
+            return manifest, map_files(folder, manifest)
+        except NgmError:
+            # A writer may have replaced the manifest just now, and taken the old one's shards away.
+            earlier, manifest = manifest, layout.Manifest.read(folder)
+            if manifest == earlier:
+                raise
 
 
 def _shared(first: Ids, second: Ids) -> int:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ngm_onnx.corpus.index import Index
-from ngm_onnx.corpus.retokenize import split_documents
 
 PASSAGE = 48
 """A common stretch of this many tokens was copied."""
@@ -27,7 +26,7 @@ class Overlap:
         # Without their first and last tokens, which can merge with the text around them.
         self._short_documents = {
             tuple(ids[1:-1].tolist())
-            for ids in split_documents(index.tokens(), index.vocab_size)
+            for _, ids in index.each_document()
             if SHORTEST_DOCUMENT <= len(ids) < PASSAGE + 2
         }
         self._lengths_by_opening: dict[tuple[int, ...], set[int]] = defaultdict(set)

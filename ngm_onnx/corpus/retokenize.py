@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, tee
 from pathlib import Path
 
 import numpy as np
@@ -24,25 +24,29 @@ def in_ids_of(model: StrPath, index: Index) -> Iterator[Index]:
     Tools that rewrite a tokenizer keep its vocabulary, but may change how it splits digits or spaces.
     """
     index.check_tokenizer(model)
-    if _rules(model) == _rules(index.path):
+    if _rules(model) == _rules(index.tokenizer_file) or all(
+        np.array_equal(stored, again) for _, stored, again in _tokenized_again(index, model)
+    ):
         yield index
         return
-    stored = [ids for _, ids in documents_of(index)]
-    decode = partial(index.tokenizer.decode, skip_special_tokens=False)
-    texts = (Document(f"document {number}", decode(ids.tolist())) for number, ids in enumerate(stored))
-    again = list(tokenize_documents(texts, load_tokenizer(model)))
-    if all(map(np.array_equal, stored, again)):
-        yield index
-        return
-    names = (entry.name for entry in index.documents())
-    with temporary_index(zip(names, again, strict=True), model) as rebuilt:
+    with temporary_index(
+        ((name, again) for name, _, again in _tokenized_again(index, model)), model
+    ) as rebuilt:
         yield rebuilt
+
+
+def _tokenized_again(index: Index, model: StrPath) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each document's name, its ids, and those that the model's tokenizer gives its text."""
+    stored, to_decode = tee(index.each_document())
+    decode = partial(index.tokenizer.decode, skip_special_tokens=False)
+    texts = (Document(name, decode(ids.tolist())) for name, ids in to_decode)
+    for (name, ids), again in zip(stored, tokenize_documents(texts, load_tokenizer(model)), strict=True):
+        yield name, ids, again
 
 
 def documents_of(index: Index) -> list[tuple[str, np.ndarray]]:
     """Each one's name and ids."""
-    names = (entry.name for entry in index.documents())
-    return list(zip(names, split_documents(index.tokens(), index.vocab_size), strict=True))
+    return list(index.each_document())
 
 
 def split_documents(tokens: np.ndarray, separator: int) -> list[np.ndarray]:

@@ -1,133 +1,126 @@
-"""Binary search in the suffix array of a reversed corpus.
+"""Binary search in the suffix array of one shard's reversed text.
 
-Each row stands for one position of the corpus. It holds the byte offset at which that position's
-context begins, nearest token first; the token just before that offset is the context's follower.
-A key is a context or a phrase spelled the same way.
+Each row stands for one position of the text. It holds the place at which that position's context begins,
+nearest token first; the token just before that place is the context's follower. A key is a context or a
+phrase spelled the same way.
+
+A search probes unchecked bytes. It ends between two neighbouring rows that it has probed, and if those two
+are sound then so is its result, whatever led it there. So only they are checked.
 """
 
+import mmap
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from itertools import chain
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ngm_onnx.corpus import layout
+from ngm_onnx.corpus.sections import Section
 
-Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
-
-_SMALLEST_BATCH = 32  # for fewer phrases, numpy's calls cost more than they save
-_BATCH = 4096
 _GALLOP = 16  # how many times further each look for the end of a key's rows goes
 
 
 class Suffixes:
-    """The two memory-mapped arrays of an index."""
-
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self.separator = vocab_size
-        self.width = layout.token_width(vocab_size)
-        self.offsets = np.frombuffer(layout.mapped(folder / layout.ORDER), np.uint32)
-        self._rows = self.offsets.data  # gives Python integers, several times faster than numpy does
-        self._text = layout.mapped(folder / layout.TOKENS)
-        self._words = self._windows(">u4")
-
-    def tokens_at(self, offsets: NDArray[Any] | slice) -> NDArray[np.uint32]:
-        """The tokens that begin at these byte offsets."""
-        return self._words[offsets] >> (32 - 8 * self.width)
-
-    def followers(self, rows: range) -> NDArray[np.uint32]:
-        """The tokens after these rows' contexts, in any order: the separator, at a document's end."""
-        if len(rows) == len(self.offsets):  # all of them, which are quicker to read as they lie
-            return self.tokens_at(slice(0, len(rows) * self.width, self.width))
-        return self.followers_at(slice(rows.start, rows.stop))
-
-    def followers_at(self, rows: NDArray[Any] | slice) -> NDArray[np.uint32]:
-        return self.tokens_at(self.offsets[rows] - np.intp(self.width))
-
-    def key(self, ids: Ids) -> bytes:
-        """The ids from last to first. One outside the vocabulary matches nothing."""
-        width, end = self.width, self.separator
-        ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
-        return b"".join([int(id_ if 0 <= id_ < end else end + 1).to_bytes(width) for id_ in reversed(ids)])
-
-    def find(self, key: bytes) -> range:
-        """The rows whose context begins with the key."""
-        return self._around(key, self._first_at_or_after(key))
-
-    def longest(self, key: bytes) -> tuple[int, range]:
-        """The length in tokens and the rows of the longest beginning of the key that occurs."""
-        row = self._first_at_or_after(key)
-        length = max(self._shared(key, row - 1), self._shared(key, row))
-        return length, self._around(key[: length * self.width], row)
-
-    def widen(self, key: bytes, rows: range) -> tuple[int, range]:
-        """As `longest`, for the longest beginning of the key that has more rows than these."""
-        length = max(self._shared(key, rows.start - 1), self._shared(key, rows.stop))
-        return length, self._around(key[: length * self.width], rows.start)
-
-    def count_each(self, phrases: Sequence[Ids]) -> NDArray[np.int64]:
-        """The number of rows of each phrase."""
-        lengths = np.array([len(phrase) for phrase in phrases], np.int64)
-        together = (lengths > 0) & (lengths * self.width <= layout.PADDING_BYTES)
-        together &= together.sum() >= _SMALLEST_BATCH
-        counts = np.empty(len(phrases), np.int64)
-        for at in np.flatnonzero(~together).tolist():
-            counts[at] = len(self.find(self.key(phrases[at])))
-        chosen = np.flatnonzero(together)
-        for start in range(0, len(chosen), _BATCH):
-            batch = chosen[start : start + _BATCH]
-            counts[batch] = self._count_together([phrases[at] for at in batch.tolist()], lengths[batch])
-        return counts
-
-    def _count_together(self, phrases: list[Ids], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-        ids = np.fromiter(chain.from_iterable(map(reversed, phrases)), np.int64)
-        ids[(ids < 0) | (ids >= self.separator)] = self.separator + 1
-        # The rows of a phrase lie between its key and that key with 1 added to its last token.
-        keys = np.zeros((2, len(phrases), lengths.max()), np.int64)
-        keys[:, np.arange(lengths.max()) < lengths[:, None]] = ids
-        last = (1, np.arange(len(phrases)), lengths - 1)
-        keys[last] = np.minimum(keys[last] + 1, self.separator + 1)
-        windows = self._windows(f"S{lengths.max() * self.width}")
-        spelled = np.frombuffer(layout.spell(keys.ravel(), self.width).tobytes(), windows.dtype)
-        rows, span = np.zeros(len(spelled), np.int64), len(self.offsets) + 1
-        while half := span // 2:
-            rows += half * (windows[self.offsets[rows + (half - 1)]] < spelled)
-            span -= half
-        return rows[len(phrases) :] - rows[: len(phrases)]
-
-    def _windows(self, dtype: str) -> NDArray[Any]:
-        """A view with one value of this type starting at every byte."""
-        return np.ndarray(len(self._text) - layout.PADDING_BYTES, dtype, self._text, strides=(1,))
-
-    def _first_at_or_after(self, key: bytes) -> int:
-        text, size = self._text, len(key)
-        return bisect_left(self._rows, key, key=lambda at: text[at : at + size])
-
-    def _around(self, key: bytes, row: int) -> range:
-        """The key's rows, given a row among or beside them. Most matches are rare, so look nearby first."""
-        text, size, rows = self._text, len(key), self._rows
-
-        def context(at: int) -> bytes:
-            return text[at : at + size]
-
-        before = after = 1
-        while before <= row and context(rows[row - before]) == key:
-            before *= _GALLOP
-        while row + after <= len(rows) and context(rows[row + after - 1]) == key:
-            after *= _GALLOP
-        return range(
-            bisect_left(rows, key, max(row - before + 1, 0), row, key=context),
-            bisect_right(rows, key, row, min(row + after - 1, len(rows)), key=context),
+    def __init__(
+        self, file: mmap.mmap, text: Section, order: Section, width: int, *, rows_hold_bytes: bool
+    ) -> None:
+        """`file` starts with `text`. In format 1, a row holds a byte's offset and not a token's place."""
+        self._file, self._text, self._order, self._width = file, text, order, width
+        self.places = (len(text.data) - layout.PADDING_BYTES) // width
+        self.rows = range(self.places - 1)
+        self._row_width = 4 if rows_hold_bytes else layout.place_width(self.places)
+        self._bytes_a_unit = 1 if rows_hold_bytes else width
+        self._row_mask = (1 << 8 * self._row_width) - 1
+        self._row_words = np.ndarray(len(self.rows), "<u4", order.data, strides=(self._row_width,))
+        self._token_words = np.ndarray(
+            self.places, ">u2" if width == 2 else ">u4", text.data, strides=(width,)
         )
 
-    def _shared(self, key: bytes, row: int) -> int:
-        """How many tokens the key and a row's context have in common."""
-        if not 0 <= row < len(self._rows):
-            return 0
-        at = self._rows[row]
-        context = self._text[at : at + len(key)].ljust(len(key), b"\0")
-        differing_bits = (int.from_bytes(key) ^ int.from_bytes(context)).bit_length()
-        return (8 * len(key) - differing_bits) // (8 * self.width)
+    def tokens(self, start: int, stop: int) -> NDArray[Any]:
+        """Those at these places, and so backwards."""
+        self._text.check(start * self._width, stop * self._width)
+        return self._ids(self._token_words[start:stop])
+
+    def places_of(self, rows: range) -> NDArray[np.intp]:
+        self._order.check(rows.start * self._row_width, rows.stop * self._row_width)
+        units = self._row_words[rows.start : rows.stop].astype(np.intp)
+        units &= self._row_mask
+        return units if self._bytes_a_unit == self._width else units // self._width
+
+    def followers(self, rows: range) -> NDArray[Any]:
+        """The tokens after these rows' contexts: the separator, at a document's end."""
+        places = self.places_of(rows)
+        places -= 1
+        if self._text.unchecked:
+            self._text.check_each(places * self._width, self._width)
+        return self._ids(self._token_words[places])
+
+    def locate(self, key: bytes) -> range:
+        """No rows, at the spot where the key belongs. `around` or `shared_beside` then checks it."""
+        row = bisect_left(self.rows, key, key=self._contexts(len(key)))
+        return range(row, row)
+
+    def shared_beside(self, key: bytes, rows: range) -> int:
+        """The most tokens that the key has in common with the row before or the row after these."""
+        size, number = len(key), int.from_bytes(key)
+        before, after = self._checked_context(rows.start - 1, size), self._checked_context(rows.stop, size)
+        differences = [
+            number ^ int.from_bytes(context.ljust(size, b"\0")) for context in (before, after) if context
+        ]
+        return (8 * size - min(differences).bit_length()) // (8 * self._width) if differences else 0
+
+    def around(self, key: bytes, known: range) -> range:
+        """The key's rows, given some of them or their spot. Most matches are rare, so look nearby first."""
+        if not key:
+            return self.rows
+        context, rows = self._contexts(len(key)), self.rows
+        start, stop, before, after = known.start, known.stop, 1, 1
+        while before <= start and context(start - before) == key:
+            before *= _GALLOP
+        while stop + after <= len(rows) and context(stop + after - 1) == key:
+            after *= _GALLOP
+        start = bisect_left(rows, key, max(start - before + 1, 0), start, key=context)
+        stop = bisect_right(rows, key, stop, min(stop + after - 1, len(rows)), key=context)
+        if self._order.unchecked or self._text.unchecked:
+            for row in {start - 1, start, stop - 1, stop}:
+                self._checked_context(row, len(key))
+        return range(start, stop)
+
+    def rows_before(self, keys: NDArray[np.bytes_]) -> NDArray[np.int64]:
+        """For many keys at once, of at most `PADDING_BYTES`: how many rows come before each."""
+        contexts = np.ndarray(self.places * self._width, keys.dtype, self._text.data, strides=(1,))
+
+        def offsets(rows: np.ndarray) -> np.ndarray:
+            units = self._row_words[rows].astype(np.intp) & self._row_mask
+            return np.minimum(units * self._bytes_a_unit, len(contexts) - 1)  # a damaged row may hold any
+
+        found, span = np.zeros(len(keys), np.int64), len(self.rows) + 1
+        while half := span // 2:
+            found += half * (contexts[offsets(found + (half - 1))] < keys)
+            span -= half
+        if self._order.unchecked or self._text.unchecked:
+            beside = np.concatenate([found - 1, found]).clip(0, len(self.rows) - 1)
+            self._order.check_each(beside * self._row_width, self._row_width)
+            self._text.check_each(offsets(beside), keys.itemsize)
+        return found
+
+    def _ids(self, words: np.ndarray) -> NDArray[Any]:
+        return words.astype(np.uint16) if self._width == 2 else words >> 8
+
+    def _contexts(self, size: int) -> Callable[[int], bytes]:
+        """From a row to so many bytes of its context, unchecked. This is the innermost loop of a query."""
+        file, word, mask, unit = self._file, self._row_words.item, self._row_mask, self._bytes_a_unit
+        return lambda row: file[(at := (word(row) & mask) * unit) : at + size]
+
+    def _checked_context(self, row: int, size: int) -> bytes:
+        """Empty if there is no such row."""
+        if row not in self.rows:
+            return b""
+        at = (self._row_words.item(row) & self._row_mask) * self._bytes_a_unit
+        if self._order.unchecked:
+            self._order.check(row * self._row_width, (row + 1) * self._row_width)
+        if self._text.unchecked:
+            self._text.check(at, at + size)
+        return self._file[at : at + size]

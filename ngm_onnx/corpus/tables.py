@@ -78,8 +78,7 @@ def _batches(array: np.ndarray) -> Iterator[np.ndarray]:
 
 def _text_and_rows(index: Index) -> tuple[np.ndarray, np.ndarray]:
     """A row has a token before it and a follower. Last comes the filler: a position after a separator."""
-    tokens = np.full(MAX_LENGTH + index.num_tokens + index.num_documents + 1, SEPARATOR, np.float32)
-    tokens[MAX_LENGTH:] = index.tokens()
+    tokens = np.concatenate([np.full(MAX_LENGTH, SEPARATOR), index.tokens()], dtype=np.float32)
     tokens[tokens == index.vocab_size] = SEPARATOR
     is_text = tokens != SEPARATOR
     moved = (part + MAX_LENGTH for part in _batches(index.order()))

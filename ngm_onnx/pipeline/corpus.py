@@ -11,9 +11,10 @@ from pathlib import Path
 from ngm_onnx.corpus import layout, neighbours
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.pruning import choose_passages, stretches
-from ngm_onnx.corpus.retokenize import documents_of, in_ids_of, temporary_index
+from ngm_onnx.corpus.retokenize import in_ids_of, temporary_index
 from ngm_onnx.corpus.tables import Plan, Tables
 from ngm_onnx.errors import NgmError
+from ngm_onnx.folders import marker_lines
 from ngm_onnx.passes.corpus.stored import digest
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*([kmg]i?)?b?\s*", re.IGNORECASE)
@@ -23,7 +24,10 @@ _MARGIN = 0.98
 
 
 def is_index(path: Path) -> bool:
-    return all((path / name).is_file() for name in (layout.HEADER, layout.ORDER))
+    """Also if it is damaged, so that its files are never read as texts."""
+    is_marked = marker_lines(path)[:1] == [layout.KIND]
+    holds_shards = (path / layout.FORMAT_1_FILES["order"]).is_file() or any(layout.shard_files(path))
+    return is_marked or (holds_shards and (path / layout.MANIFEST).is_file())
 
 
 def open_corpus(paths: list[Path], model: Path, fields: Sequence[str] | None, temporary: ExitStack) -> Index:
@@ -42,23 +46,32 @@ def open_corpus(paths: list[Path], model: Path, fields: Sequence[str] | None, te
     if len(indexes) == 1:
         return indexes[0]
     return temporary.enter_context(
-        temporary_index((each for index in indexes for each in documents_of(index)), model)
+        temporary_index((each for index in indexes for each in index.each_document()), model)
     )
 
 
 def pruned(index: Index, size: int | str, plan: Plan, with_neighbours: bool, temporary: ExitStack) -> Index:
     """As much of the corpus as gives tables of at most `size` bytes, or of a size such as 200MB."""
+    return pruned_with_tables(index, size, plan, with_neighbours, temporary)[0]
+
+
+def pruned_with_tables(
+    index: Index, size: int | str, plan: Plan, with_neighbours: bool, temporary: ExitStack
+) -> tuple[Index, Tables]:
+    """As `pruned`, with the tables that were built to measure it, so that they need not be built again."""
     budget, extra = _bytes(size), _NEIGHBOUR_BYTES_A_TOKEN * with_neighbours
     tokens = int(budget / (_LEAST_BYTES_A_TOKEN + extra))
     while tokens > 1:
         part = index
         if tokens < index.num_tokens:
             part = temporary.enter_context(
-                temporary_index(stretches(index, choose_passages(index, tokens)), index.path)
+                temporary_index(stretches(index, choose_passages(index, tokens)), index.tokenizer_file)
             )
-        needed = Tables.of(part, plan).nbytes + extra * part.num_tokens + _fixed_bytes(with_neighbours)
+        tables = Tables.of(part, plan)
+        needed = tables.nbytes + extra * part.num_tokens + _fixed_bytes(with_neighbours)
         if needed <= budget:
-            return part
+            return part, tables
+        del tables  # before the next are built
         tokens = int(part.num_tokens * budget / needed * _MARGIN)
     least = 4 * index.vocab_size + _fixed_bytes(with_neighbours)
     raise NgmError(f"{size} is too small for any corpus: the tables take {least:,} bytes with no text at all")
@@ -82,7 +95,7 @@ def names_record(index: Index) -> dict[str, object]:
         shared = os.path.commonprefix(alike)  # noqa: RUF071  (the names need not be paths)
         folders[is_absolute] = max(shared.rfind("/"), shared.rfind(os.sep)) + 1
     return {
-        "corpus": digest(ids for _, ids in documents_of(index)),
+        "corpus": digest(ids for _, ids in index.each_document()),
         "documents": [name[folders[Path(name).is_absolute()] :] for name in names],
     }
 

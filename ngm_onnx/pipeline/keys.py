@@ -1,6 +1,7 @@
 """The one pass of a model over its corpus that neighbours need. It saves its work, and so can be resumed."""
 
 import hashlib
+import shutil
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
@@ -56,6 +57,9 @@ def keys_of(files: ModelFiles, index: Index, saved: Path, device: str = "cpu") -
                 )
                 with new_file(path, force=True) as staged:
                     np.savez(staged, keys=projection.keys(states), **({} if parts else projection._asdict()))
+                if saved == index.path and layout.Manifest.read(saved).shards != index.manifest.shards:
+                    shutil.rmtree(folder, ignore_errors=True)  # they may tell of a document that was removed
+                    raise NgmError(f"{saved} was changed while the model read it; run again")
             with refusing(f"cannot read {path}; delete it and run again"), np.load(path) as part:
                 parts.append(dict(part))
     positions = np.concatenate([np.arange(window.start, window.stop, dtype=np.int32) for window in windows])

@@ -3,8 +3,9 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from ngm_onnx.errors import NgmError, naming_extras
 from ngm_onnx.folders import StrPath
@@ -36,31 +37,39 @@ def read_documents(
     model, a folder or a Hub id. `verbatim` keeps markup and base64. What is left out is logged as a
     warning, and added to `skipped` with its reason.
     """
-    skips = [] if skipped is None else skipped
     render = contents if tokenizer is None else conversation_renderer(tokenizer)
-    reader, field_was_read = _Reader(fields, render, verbatim, skips), False
-    with naming_extras():
-        sources = find_files(as_paths(paths), skips)
-        try:
-            if fields and not any(reader.has_records(source.path) for source in sources):
-                raise NgmError(f"--field is for {', '.join(records.SUFFIXES)} files, and there is none here")
-            for source in sources:
-                has_records = reader.has_records(source.path)
-                for document in reader.read(source):
-                    field_was_read |= has_records
-                    yield document
-            if fields and not field_was_read:
-                raise NgmError(f"no record with --field {','.join(fields)} could be read")
-        finally:
-            if skips:
-                logging.getLogger(__name__).warning("%s", describe(skips))
+    reader = Reader(fields, verbatim, [] if skipped is None else skipped, render)
+    with reader.finding(as_paths(paths)) as sources:
+        for source in sources:
+            yield from reader.read(source)
 
 
-class _Reader(NamedTuple):
+@dataclass
+class Reader:
     fields: Sequence[str] | None
-    render: Render
     verbatim: bool
-    skips: list[str]
+    skips: list[str] = field(default_factory=list)
+    render: Render = contents
+    field_was_read: bool = False
+
+    @contextmanager
+    def finding(self, paths: Sequence[Path]) -> Iterator[list[Source]]:
+        """The files to `read`. At the end, what was left out is logged."""
+        with naming_extras():
+            sources = find_files(paths, self.skips)
+            try:
+                if self.fields and not any(self.has_records(source.path) for source in sources):
+                    suffixes = ", ".join(records.SUFFIXES)
+                    raise NgmError(f"--field is for {suffixes} files, and there is none here")
+                yield sources
+                self.check_field_was_read()
+            finally:
+                if self.skips:
+                    logging.getLogger(__name__).warning("%s", describe(self.skips))
+
+    def check_field_was_read(self) -> None:
+        if self.fields and not self.field_was_read:
+            raise NgmError(f"no record with --field {','.join(self.fields)} could be read")
 
     def has_records(self, path: Path) -> bool:
         if self.verbatim and not self.fields and suffix_of(path) in (".json", *records.TABLES):
@@ -71,7 +80,7 @@ class _Reader(NamedTuple):
         documents = self._documents(source.path) if source.named else self._all_or_none(source.path)
         if documents is None:
             return
-        is_empty = True
+        is_empty, has_records = True, self.has_records(source.path)
         for name, text in documents:
             is_empty = False
             if not source.named and (secret := secret_in(text)):
@@ -80,6 +89,7 @@ class _Reader(NamedTuple):
             kept = text if self.verbatim else markup.without_base64(text)
             if cut := len(text) - len(kept):
                 self.skips.append(Skip(f"{name}: {cut:,} characters of base64; the rest is taken", "base64"))
+            self.field_was_read |= has_records
             yield Document(name, kept)
         if is_empty:
             self.skips.append(Skip(f"{source.path} has no record with text in it", NO_TEXT_FIELD))

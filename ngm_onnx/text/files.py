@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ MAX_GZIP_RATIO = 200
 
 _GZIP_BYTES_AT_ANY_RATIO = 16 << 20
 _BLOCK_BYTES = 1 << 20
+_RECORD_NUMBER = re.compile(r":\d+\Z")
 
 
 class Document(NamedTuple):
@@ -23,6 +25,11 @@ class Document(NamedTuple):
 
     name: str
     text: str
+
+
+def file_of(name: str) -> str:
+    """The path in a document's name."""
+    return _RECORD_NUMBER.sub("", name)
 
 
 def suffix_of(path: Path) -> str:

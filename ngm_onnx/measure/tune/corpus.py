@@ -6,7 +6,7 @@ import numpy as np
 
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.neighbours import Keys
-from ngm_onnx.corpus.pruning import choose_passages, stretches
+from ngm_onnx.corpus.pruning import all_but, choose_passages, stretches
 from ngm_onnx.corpus.retokenize import temporary_index
 from ngm_onnx.errors import NgmError
 from ngm_onnx.generation.loop import Generator
@@ -30,15 +30,18 @@ def hold_out(
 ) -> tuple[list[np.ndarray], Index, Keys | None]:
     """Passages of at most `tokens` in all, and the index and the keys of the rest."""
     held = choose_passages(index, min(tokens, int(_MOST_HELD_OUT * index.num_tokens)), seed)
-    if held.sum() < MIN_TOKENS_TO_SPLIT:
+    if np.diff(held).sum() < MIN_TOKENS_TO_SPLIT:
         raise NgmError(f"{index.num_tokens} tokens of corpus are too few to hold any out; give --text")
-    rest = temporary.enter_context(temporary_index(stretches(index, ~held), index.path))
+    rest = temporary.enter_context(
+        temporary_index(stretches(index, all_but(index, held)), index.tokenizer_file)
+    )
     if keys is not None:
-        moved_to = np.zeros(len(held), np.int32)
-        moved_to[~held & (index.tokens() != index.vocab_size)] = np.flatnonzero(
-            rest.tokens() != rest.vocab_size
-        )
-        kept = ~held[keys.positions]
+        stays = index.tokens() != index.vocab_size
+        for start, stop in held:
+            stays[start:stop] = False
+        moved_to = np.zeros(len(stays), np.int32)
+        moved_to[stays] = np.flatnonzero(rest.tokens() != rest.vocab_size)
+        kept = stays[keys.positions]
         keys = Keys(keys.projection, keys.keys[kept], moved_to[keys.positions[kept]])
     return [ids for _, ids in stretches(index, held)], rest, keys
 
