@@ -22,7 +22,6 @@ import numpy as np
 
 from ngm_onnx import Index, build_index_from_ids, read_documents
 from ngm_onnx.cli.shared import table
-from ngm_onnx.corpus.build import describe_tokenizer
 from ngm_onnx.corpus.pruning import choose_passages, stretches
 from ngm_onnx.corpus.sorting import cores
 from ngm_onnx.measure.bench.timing import Ratio, Times, one_round
@@ -211,7 +210,6 @@ def queries_beside_peers(data: Data, root: Path, documents: np.ndarray, rounds: 
         calls["next, just opened"] = {
             OURS: each(cold(new[0], new[0].next), contexts),
             "tokengrams": each(new[1].count_next, matches),
-            "infini-gram": each(new[2].infgram_ntd, contexts),
         }
         return calls
 
@@ -258,14 +256,11 @@ def show(title: str, results: Results, *more_rows: list[str]) -> None:
 def peers(data: Data, root: Path, millions: int, rounds: int) -> Results:
     """Building from ids, queries and size, beside the peers."""
     documents = data.corpus(millions)
-    ours = partial(build_ours, documents, tokenizer=data.tokenizer)
-    builders = {OURS: ours} | {name: partial(build, documents) for name, build in PEERS.items()}
-    ours(root / "warm-up")
-    shutil.rmtree(root / "warm-up")
+    builders = {OURS: partial(build_ours, tokenizer=data.tokenizer), **PEERS}
+    for name, build in builders.items():  # so that no import is timed
+        build(documents[:100], root / name)
+    builders = {name: partial(build, documents) for name, build in builders.items()}
     results = {"build": time_builds(builders, root, rounds if millions <= 10 else 3)}
-    if millions <= 10:
-        builders[OURS] = lambda folder: (describe_tokenizer.cache_clear(), ours(folder))
-        results["build, tokenizer not read yet"] = time_builds(builders, root, rounds)
     results |= queries_beside_peers(data, root, documents, rounds)
     sizes = [f"{bytes_in(root / name) / documents.size:.2f}" for name in builders]
     show(f"{millions}M tokens", results, ["bytes a token", *sizes])
@@ -323,7 +318,7 @@ def texts(data: Data, root: Path, millions: int, rounds: int) -> Results:
 
 @contextmanager
 def reporting(step: str) -> Iterator[None]:
-    """Its time, and the peak memory by Linux's account, sampled. Mapped files' pages are the system's cache."""
+    """Its time and peak memory, sampled from Linux. The pages of mapped files are the system's cache."""
     peaks, done = {"RssAnon": 0, "VmRSS": 0}, threading.Event()
 
     def watch() -> None:

@@ -1,6 +1,5 @@
 """Building an index, and the steps that adding to one shares with that."""
 
-import functools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -8,11 +7,12 @@ from pathlib import Path
 
 from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.index import Index
-from ngm_onnx.corpus.jobs import Known, known_shards, shards_from_files
+from ngm_onnx.corpus.jobs import Known, shards_from_files
 from ngm_onnx.corpus.matches import Ids
 from ngm_onnx.corpus.shard import Shard
 from ngm_onnx.corpus.sharding import Batch, Site, batches, build_shard, joined_digest
 from ngm_onnx.corpus.store import Store, check_new, creating
+from ngm_onnx.corpus.vocabulary import vocab_size_of
 from ngm_onnx.corpus.workers import Advance, in_threads
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
@@ -46,7 +46,7 @@ def build_index(
     with reader.finding(paths) as sources, creating(Path(output), force, paths) as store:
         manifest = _blank_manifest(store, file, shard_tokens)
         site = site_of(store, manifest, file)
-        shards = shards_from_files(sources, reader, site, tokenizer, cluster, known_shards(store.folder))
+        shards = shards_from_files(sources, reader, site, tokenizer, cluster)
         publish(store, manifest, site, shards)
     return Index(output)
 
@@ -134,15 +134,5 @@ def _blank_manifest(store: Store, tokenizer: Path, shard_tokens: int | None) -> 
         shard_tokens = earlier.shard_tokens if (earlier := store.manifest()) else layout.SHARD_TOKENS
     if not 1 <= shard_tokens <= layout.MAX_TOKENS:
         raise NgmError(f"--shard-tokens must be from 1 to {layout.MAX_TOKENS:,}, not {shard_tokens:,}")
-    checksum = zlib.crc32(tokenizer.read_bytes())
-    fingerprint, vocab_size = describe_tokenizer(tokenizer, checksum)
-    return layout.Manifest(fingerprint, vocab_size, 0, 0, {layout.TOKENIZER: checksum}, [], int(shard_tokens))
-
-
-@functools.lru_cache(maxsize=8)
-def describe_tokenizer(file: Path, checksum: int) -> tuple[str, int]:
-    """Its fingerprint and its number of ids. They take longer than a small index, and so are remembered."""
-    vocab_size = max(tokens.vocabulary(file), default=0) + 1
-    if vocab_size > layout.MAX_VOCAB_SIZE:
-        raise NgmError(f"{file} has {vocab_size:,} ids; an index takes at most {layout.MAX_VOCAB_SIZE:,}")
-    return tokens.fingerprint(file), vocab_size
+    checksums = {layout.TOKENIZER: zlib.crc32(tokenizer.read_bytes())}
+    return layout.Manifest(vocab_size_of(tokenizer), 0, 0, checksums, [], int(shard_tokens))

@@ -81,7 +81,6 @@ class Index:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         self.manifest, self._files = _open(self.path)
-        self.fingerprint = self.manifest.fingerprint
         self.vocab_size = self.manifest.vocab_size
         self.num_tokens = self.manifest.num_tokens
         self.num_documents = self.manifest.num_documents
@@ -106,6 +105,11 @@ class Index:
         """The index's own copy of the tokenizer that it was built with."""
         return load_tokenizer(self.tokenizer_file)
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of what the ids stand for."""
+        return fingerprint(self.tokenizer_file)
+
     def check(self) -> None:
         """Read every byte, and refuse if any is damaged. A query checks only what its answer rests on."""
         self.manifest.tokenizer_file(self.path)
@@ -114,7 +118,8 @@ class Index:
 
     def check_tokenizer(self, model: StrPath) -> None:
         """Refuse a model to which the index's ids mean something else."""
-        if fingerprint(find_tokenizer(model)) != self.fingerprint:
+        file = find_tokenizer(model)
+        if file.read_bytes() != self.tokenizer_file.read_bytes() and fingerprint(file) != self.fingerprint:
             raise NgmError(f"the index {self.path} was made with another tokenizer than that of {model}")
 
     def encode(self, phrase: str | Ids) -> Ids:

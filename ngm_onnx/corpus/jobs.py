@@ -65,11 +65,11 @@ def shards_from_files(
     site: Site,
     template: StrPath | None,
     cluster: str | None,
-    known: Sequence[Known] = (),
 ) -> list[str]:
     """Their names, in reading order. `reader` gives the options, and is told what was left out."""
     salt = hashlib.sha256(site.tokenizer.read_bytes() + b"%d" % site.shard_tokens).digest()
     job = Job(site, reader.fields, reader.verbatim, template, salt)
+    known = _known_shards(site.folder)
     if cluster is None:
         results = in_threads(run, _plan(job, sources, known), site.shard_tokens)
     else:
@@ -83,7 +83,7 @@ def shards_from_files(
     return [name for done in results for name in done.shards]
 
 
-def known_shards(folder: Path) -> list[Known]:
+def _known_shards(folder: Path) -> list[Known]:
     known = []
     for path in layout.shard_files(folder):
         with suppress(NgmError):  # a damaged one is built again

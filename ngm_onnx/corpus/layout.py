@@ -43,7 +43,6 @@ _FORMAT_1_FIELDS = ("fingerprint", "vocab_size", "num_tokens", "num_documents")
 class Manifest:
     """What an index is. To replace this one file is to change the index."""
 
-    fingerprint: str
     vocab_size: int
     num_tokens: int
     num_documents: int
@@ -67,6 +66,7 @@ class Manifest:
         try:
             if fields["version"] == 1:
                 stated, actual = fields["crc32"][MANIFEST], _checksum([fields[k] for k in _FORMAT_1_FIELDS])
+                del fields["fingerprint"]
                 fields["crc32"] = {
                     name: fields["crc32"][name] for name in (*FORMAT_1_FILES.values(), TOKENIZER)
                 }

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.sections import Section, mapped, read_sections
 from ngm_onnx.corpus.suffixes import Suffixes
-from ngm_onnx.corpus.tallies import FREQUENT, StoredTallies, Tally
+from ngm_onnx.corpus.tallies import StoredTallies, Tally
 
 Files = dict[Path, mmap.mmap]
 
@@ -54,7 +54,7 @@ class Shard:
         self._leave_memory()
 
     def stored_tally(self, rows: range) -> Tally | None:
-        return self._tallies.get(rows) if self._tallies and len(rows) >= FREQUENT else None
+        return self._tallies.get(rows) if self._tallies else None
 
     def names(self) -> list[str]:
         names: list[str] = json.loads(gzip.decompress(self._sections["names"].read()))

@@ -76,8 +76,8 @@ def batches(documents: Iterable[tuple[str, Ids, int | None]], site: Site) -> Ite
 
 
 def _checked_ids(name: str, document: Ids, vocab_size: int) -> np.ndarray:
-    ids = np.asarray(document, np.int64)
-    if len(ids) and ids.view(np.uint64).max() >= vocab_size:  # a negative id is then a huge one
+    ids = np.asarray(document)
+    if len(ids) and (ids.max() >= vocab_size or (ids.dtype.kind != "u" and ids.min() < 0)):
         raise NgmError(f"{name} holds an id outside the tokenizer's range, 0 to {vocab_size - 1}")
     if len(ids) + 2 > layout.MAX_TOKENS:
         raise NgmError(

@@ -155,12 +155,15 @@ def _opened(folder: Path) -> Iterator[Store]:
 @contextmanager
 def _locked(folder: Path, output: Path) -> Iterator[None]:
     """The system frees the lock when its holder dies."""
-    lock = FileLock(folder / _LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        logging.getLogger(__name__).warning("waiting for another command that is changing %s", output)
-        lock.acquire()
+    lock, is_waiting = FileLock(folder / _LOCK), False
+    while not lock.is_locked:
+        try:
+            lock.acquire(blocking=is_waiting)
+        except Timeout:
+            logging.getLogger(__name__).warning("waiting for another command that is changing %s", output)
+            is_waiting = True
+        except FileNotFoundError:  # a hidden folder left with its last holder
+            folder.mkdir(exist_ok=True)
     try:
         yield
     finally:

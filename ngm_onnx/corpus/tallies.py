@@ -58,6 +58,8 @@ class StoredTallies(NamedTuple):
     tallies: Section
 
     def get(self, rows: range) -> Tally | None:
+        if len(rows) < FREQUENT:
+            return None
         keys, key = self.tallied_rows.read().cast("Q"), _key(rows.start, rows.stop)
         if (number := bisect_left(keys, key)) == len(keys) or keys[number] != key:
             return None

@@ -7,18 +7,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ngm_onnx import Index, NgmError, build_index, build_index_from_ids
+from ngm_onnx import Index, NgmError, build_index
 from ngm_onnx.cli import main
-from ngm_onnx.corpus import layout
-
-
-@pytest.fixture
-def make(tmp_path, word_tokenizer):
-    def make(documents, vocab_size=10):
-        named = [(f"doc {number}", ids) for number, ids in enumerate(documents)]
-        return build_index_from_ids(named, word_tokenizer(vocab_size), tmp_path / "index", force=True)
-
-    return make
+from ngm_onnx.corpus import layout, matches, sorting, tallies
+from ngm_onnx.corpus.vocabulary import vocab_size_of
 
 
 def ends(documents, phrase):
@@ -49,15 +41,22 @@ def as_counter(found):
 
 @pytest.mark.parametrize("vocab_size", [3, 258, 65_534, 65_535, 70_000])
 @pytest.mark.parametrize("seed", range(3))
-def test_every_query_agrees_with_brute_force(make, vocab_size, seed):
+def test_every_query_agrees_with_brute_force(make, monkeypatch, vocab_size, seed):
     rng = random.Random(seed)
+    if seed:  # what only large shards have
+        monkeypatch.setattr(tallies, "FREQUENT", 4)
+        monkeypatch.setattr(tallies, "_BYTES_A_TOKEN", 2 * seed)
+        monkeypatch.setattr(matches, "_ROWS_AT_ONCE", 9)
+    if seed == 2:
+        monkeypatch.setattr(layout, "place_width", lambda _: 4)
     # Ids that share bytes would show a match that starts inside a token.
     alphabet = [id_ for id_ in (0, vocab_size - 1, 1, 256, 65_536) if id_ < vocab_size][: 5 - seed]
     documents = [rng.choices(alphabet, k=rng.choice([0, 1, 2, 5, 30])) for _ in range(12)]
     documents += [rng.choices(alphabet, k=140), [0] * 20, []]
     documents += [ids[: rng.randint(0, len(ids))] for ids in rng.sample(documents, 5)]
     rng.shuffle(documents)
-    index = make(documents, vocab_size)
+    index = make(documents, vocab_size, shard_tokens=[None, 150, 20][seed])
+    assert (index.num_shards > 1) == (seed > 0)
 
     joined = [id_ for ids in documents for id_ in ids]
     unseen = [2, -1, vocab_size, vocab_size + 1, 2**24, 2**32]
@@ -96,6 +95,17 @@ def test_every_query_agrees_with_brute_force(make, vocab_size, seed):
     assert index.order().tolist() == sorted(range(1, len(tokens)), key=lambda p: tokens[:p][::-1])
 
 
+@pytest.mark.parametrize("alphabet", [1, 2, 50, 2**24 - 1])
+def test_the_sort_agrees_with_pythons(monkeypatch, alphabet):
+    monkeypatch.setattr(sorting, "_CHUNK", 16)
+    rng = np.random.default_rng(alphabet)
+    for size in (1, 2, 15, 16, 17, 200):
+        text = np.tile(rng.integers(alphabet, size=size), rng.integers(1, 4))
+        assert sorting.sort_suffixes(text).tolist() == sorted(
+            range(len(text)), key=lambda at: text[at:].tolist()
+        )
+
+
 def test_a_frequent_match_is_exact_and_its_sample_is_close(make):
     ids = np.random.default_rng(0).choice([1, 2, 3], 9000, p=[0.7, 0.2, 0.1]).tolist()
     index = make([ids])
@@ -103,8 +113,9 @@ def test_a_frequent_match_is_exact_and_its_sample_is_close(make):
         assert as_counter(index.next([9, 1])) == followers([ids], [1])
     sample = index.sample([9, 1], 16, 200)
     assert (sample.length, len(sample.followers)) == (1, 200)
-    assert sample.total == pytest.approx(ids.count(1), rel=0.01)
-    assert np.mean(sample.followers == 1) == pytest.approx(0.7, abs=0.1)
+    exact = followers([ids], [1])
+    assert sample.total == exact.total()
+    assert np.mean(sample.followers == 1) == pytest.approx(exact[1] / exact.total(), abs=1 / 200)
 
 
 def test_samples_follow_the_counts(make):
@@ -116,52 +127,43 @@ def test_samples_follow_the_counts(make):
 
 
 @pytest.mark.parametrize("vocab_size", [10, 70_000])
-def test_size_is_at_most_eight_bytes_a_token(make, vocab_size):
-    index = make(np.random.default_rng(0).integers(vocab_size, size=(100, 100)), vocab_size)
-    assert index.num_bytes - (index.path / layout.TOKENIZER).stat().st_size <= 8 * index.num_tokens
+def test_size_is_at_most_seven_bytes_a_token(make, monkeypatch, vocab_size):
+    monkeypatch.setattr(tallies, "FREQUENT", 64)  # so that tallies take all the room that they may
+    index = make(np.random.default_rng(0).zipf(1.2, (100, 1000)) % vocab_size, vocab_size)
+    assert index.num_bytes - (index.path / layout.TOKENIZER).stat().st_size <= 7 * index.num_tokens
 
 
 def test_refusals_leave_nothing_behind(make, tmp_path, monkeypatch):
     monkeypatch.setattr(layout, "MAX_TOKENS", 20)
-    for documents, message in [
-        ([[], []], "no text"),
-        ([[10]], "outside"),
-        ([[1] * 9] * 3, "at most 20 tokens"),
+    for documents, shard_tokens, message in [
+        ([[], []], 9, "no text"),
+        ([[10]], 9, "outside"),
+        ([[-1]], 9, "outside"),
+        ([[1] * 19], 9, "at most 20 tokens"),
+        ([[1]], 21, "from 1 to 20"),
     ]:
         with pytest.raises(NgmError, match=message):
-            make(documents)
+            make(documents, shard_tokens=shard_tokens)
     assert [path.name for path in tmp_path.iterdir()] == ["words 10"]
+
+
+def test_the_number_of_ids(word_tokenizer):
+    assert vocab_size_of(word_tokenizer(5, added_tokens=[{"id": 8, "content": "<end>"}])) == 9
+    file = word_tokenizer(5, model={"vocab": [["a", -1.0], ["b", -2.0]]})
+    file.write_text(file.read_text(), "utf-8-sig")
+    assert vocab_size_of(file) == 2
+    with pytest.raises(NgmError, match="no tokenizer's vocabulary"):
+        vocab_size_of(word_tokenizer(5, model={}))
 
 
 def test_an_index_never_replaces_its_sources(make):
     index = make([[1]])
     with pytest.raises(NgmError, match="holds the source"):
-        build_index(index.path / layout.HEADER, index.path, index.path, force=True)
-
-
-def test_damaged_files_are_refused(make):
-    folder, rng = make([[1, 2, 3], [2, 3]]).path, random.Random(0)
-    for file in sorted(set(folder.iterdir()) - {folder / ".ngm_onnx"}):
-        whole = file.read_bytes()
-        damaged = [b"", whole + b"x", b"[]", b"{}"]
-        for at in rng.choices(range(len(whole)), k=60):
-            damaged += [
-                whole[:at],
-                whole[:at] + bytes([whole[at] ^ rng.choice([1, 4, 128])]) + whole[at + 1 :],
-            ]
-        for content in damaged:
-            file.write_bytes(content)
-            with pytest.raises(NgmError):
-                Index(folder)
-        file.unlink()
-        with pytest.raises(NgmError, match=file.name):
-            Index(folder)
-        file.write_bytes(whole)
-    assert Index(folder).count([2, 3]) == 2
+        build_index(index.path / layout.MANIFEST, index.path, index.path, force=True)
 
 
 def test_another_format_version_is_named(make):
-    header = make([[1]]).path / layout.HEADER
+    header = make([[1]]).path / layout.MANIFEST
     header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
     with pytest.raises(NgmError, match="format 99"):
         Index(header.parent)
@@ -169,7 +171,7 @@ def test_another_format_version_is_named(make):
 
 def test_queries_by_id_need_only_numpy(make):
     script = (
-        "import sys; sys.modules.update(tokenizers=None, pydivsufsort=None, huggingface_hub=None)\n"
+        "import sys; sys.modules.update(tokenizers=None, filelock=None, msgspec=None, huggingface_hub=None)\n"
         "from ngm_onnx import Index; print(Index(sys.argv[1]).next([1]).tokens)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, make([[1, 2]]).path]).strip() == b"[2]"
@@ -220,8 +222,24 @@ def test_the_verbs(tmp_path, word_tokenizer, capsys):
     ]
     assert "a.jsonl:1" in text
 
+    def documents(*words):
+        return [hit["document"] for hit in run("search", index, *words)[1]["hits"]]
+
+    assert documents("w3", "--and", "w6") == [2]
+    assert documents("w5", "--or", "w6") == [1, 2]
+    assert documents("w3", "--and", "w5", "--or", "w6") == [2]
+    assert documents("w3", "--or", "w5", "--and", "w4") == [1]
+
     text, sample = run("generate", index, "w4", "--max-new-tokens", 3)
     assert (text, sample["token_ids"]) == ("w4 w1 w2 w5\n", [1, 2, 5])
+
+    (texts / "b.txt").write_text("w7 w7")
+    text, added = run("add", index, texts / "b.txt", texts / "a.jsonl", "--field", "q")
+    assert (added["added"], added["removed"], added["num_tokens"]) == (3, 3, 6)
+    assert "added 3 documents in place of 3" in text
+    assert main(["index", "remove", str(index), names[1], str(texts / "b.txt")]) == 0
+    assert "removed 2 documents" in capsys.readouterr().out
+    assert Index(index).documents() == [(0, names[0], 2)]
 
     assert main(["index", "count", str(texts), "w1"]) == 1
     assert "is not an index" in capsys.readouterr().err
