@@ -142,6 +142,10 @@ def each(function: Callable[[Any], Any], queries: list[list[int]]) -> Callable[[
     return run
 
 
+def singly(phrases: list[list[int]]) -> list[list[int]]:
+    return phrases[:: PHRASES // QUERIES]
+
+
 def cold(index: Index, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """With our cache of frequent matches emptied before every query."""
     return lambda query: (index._matcher.kept_tally.cache_clear(), function(query))
@@ -153,7 +157,7 @@ def our_queries(index: Index, contexts: list[list[int]], phrases: list[list[int]
         "next, bigram": each(cold(index, partial(index.next, n=2)), contexts),
         "sample": each(cold(index, lambda ids: index.sample(ids, 16, 32)), contexts),
         "count, batch": partial(index.count_batch, phrases),
-        "count, single": each(index.count, phrases),
+        "count, single": each(index.count, singly(phrases)),
     }
 
 
@@ -162,7 +166,9 @@ def time_queries(calls_of: Callable[[int], dict[str, dict[str, Any]]], rounds: i
     results = Results()
     for number in range(WARM_UP_ROUNDS + rounds):
         for task, calls in calls_of(number).items():
-            one_round(results.setdefault(task, {}), calls, number, PHRASES if "count" in task else QUERIES)
+            one_round(
+                results.setdefault(task, {}), calls, number, PHRASES if task == "count, batch" else QUERIES
+            )
     return {
         task: {name: values[WARM_UP_ROUNDS:] for name, values in times.items()}
         for task, times in results.items()
@@ -189,7 +195,7 @@ def queries_beside_peers(data: Data, root: Path, documents: np.ndarray, rounds: 
         # tokengrams has no back-off, so it is handed the match.
         matches = [ids[len(ids) - judge.next(ids).length :] for ids in contexts]
         lasts = [ids[-1:] for ids in contexts]
-        counters = {"tokengrams": each(tokengrams.count, phrases), "infini-gram": each(infini.count, phrases)}
+        counters = {"tokengrams": tokengrams.count, "infini-gram": infini.count}
         theirs = {
             "next, longest match": {
                 "tokengrams": each(tokengrams.count_next, matches),
@@ -199,8 +205,8 @@ def queries_beside_peers(data: Data, root: Path, documents: np.ndarray, rounds: 
                 "tokengrams": each(tokengrams.count_next, lasts),
                 "infini-gram": each(infini.ntd, lasts),
             },
-            "count, batch": counters,
-            "count, single": counters,
+            "count, batch": {name: each(count, phrases) for name, count in counters.items()},
+            "count, single": {name: each(count, singly(phrases)) for name, count in counters.items()},
         }
         calls = {
             task: {OURS: call, **theirs.get(task, {})}

@@ -55,15 +55,17 @@ class _Sort:
             self._depth *= 2
 
     def _sort_by_first_tokens(self, text: np.ndarray, token_bits: int) -> None:
+        """Bits that are left over take the start of one more token, which breaks some ties early."""
         keys = np.zeros(len(self._order), np.uint64)
+        spare_bits = min(64 - self._place_bits - self._depth * token_bits, token_bits)
 
         def pack(start: int) -> None:
             some = keys[start : start + _CHUNK]
             tokens = text[start : start + _CHUNK + self._depth].astype(np.uint64) + 1  # 0 is past the end
-            for offset in range(self._depth):
+            for offset, bits in enumerate([token_bits] * self._depth + [spare_bits]):
                 later = tokens[offset : offset + len(some)]
-                some <<= token_bits
-                some[: len(later)] |= later
+                some <<= bits
+                some[: len(later)] |= later >> token_bits - bits
             some <<= self._place_bits
             some |= np.arange(start, start + len(some), dtype=np.uint64)
 
@@ -100,7 +102,9 @@ class _Sort:
     def _rank_rows(self, chunk: slice) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         """Returns the rows that are still tied, and which of them open a group."""
         rows, opens = self._tied[chunk], self._opens_group[chunk]
-        self._rank[self._order.take(rows).astype(np.intp)] = np.maximum.accumulate(rows * opens)
+        first_rows, groups = rows.take(np.flatnonzero(opens)), opens.astype(np.intp)
+        groups[0] = 0
+        self._rank[self._order.take(rows).astype(np.intp)] = first_rows.take(groups.cumsum())
         is_alone = opens & np.append(opens[1:], True)
         tied = np.flatnonzero(~is_alone)
         return rows.take(tied), opens.take(tied)

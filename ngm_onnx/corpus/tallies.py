@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ngm_onnx.corpus.sections import Section
+from ngm_onnx.corpus.sorting import cores
 
 FREQUENT = 4096
 """Rows of one shard."""
@@ -16,6 +18,7 @@ _LONGEST_CONTEXT = 16
 _BYTES_A_TOKEN = 0.8  # the most that stored tallies may take
 _ENTRY_BYTES = 8
 _ID_BITS = 24
+_CHUNK = 1 << 16
 _SORTED_UP_TO = 1 << 18  # followers; more are quicker to count in an array as long as the vocabulary
 
 
@@ -70,8 +73,12 @@ class StoredTallies(NamedTuple):
 
 def tally_sections(text: np.ndarray, order: np.ndarray, separator: int) -> dict[str, bytes]:
     """For `StoredTallies`: the most frequent contexts, as many as there is room for."""
-    followers, room, stored = text[:-1].take(order - 1), _BYTES_A_TOKEN * len(order), {}
-    for start, stop in sorted(_frequent(text, order, separator), key=lambda rows: (rows[0] - rows[1], rows)):
+    frequent = sorted(_frequent(text, order, separator), key=lambda rows: (rows[0] - rows[1], rows))
+    with ThreadPoolExecutor(cores()) as pool:
+        chunks = (order[at : at + _CHUNK] for at in range(0, len(order), _CHUNK))
+        followers = np.concatenate(list(pool.map(lambda places: text.take(places - 1), chunks)))
+    room, stored = _BYTES_A_TOKEN * len(order), {}
+    for start, stop in frequent:
         tally = Tally.of(followers[start:stop], separator)
         if (size := _ENTRY_BYTES * len(tally.tokens)) <= room:
             stored[_key(start, stop)], room = np.concatenate(tally).astype("<u4").tobytes(), room - size
