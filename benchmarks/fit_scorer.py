@@ -40,9 +40,7 @@ HIDDEN_UNITS, STEPS, RATE = 48, 15_000, 6e-3
 
 
 def all_names(network: Network) -> list[str]:
-    return [
-        name for some in features.names(network) for name in some
-    ]
+    return [name for some in features.names(network) for name in some]
 
 
 def untrained(network: Network) -> ScorerWeights:
@@ -89,7 +87,11 @@ def gather(
                 temporary_index(stretches(index, choose_passages(index, size)), model)
             )
         keys = keys_of(ModelFiles.find(model), index, index.path) if neighbours else None
-        observer = Observer(model, None, CorpusPass(index, untrained(Network.NEIGHBOURS if neighbours else Network.COUNTS), keys))
+        observer = Observer(
+            model,
+            None,
+            CorpusPass(index, untrained(Network.NEIGHBOURS if neighbours else Network.COUNTS), keys),
+        )
         seen, overlap = defaultdict(list), Overlap(index)
         for other in FITTED:
             count = tokens if other == name else int(tokens * UNRELATED_SHARE / (len(FITTED) - 1))

@@ -51,7 +51,9 @@ TERM_COST, LIKELIEST = 5, 64
 
 def spoken(hearing: Hearing, speech: Speech, every: int = 1) -> Iterator[tuple[Task, np.ndarray]]:
     words = Words(hearing.model, "en")
-    clips = zip(hearing.tasks(speech), hearing.base_transcripts(speech), read_manifest(speech.manifest), strict=True)
+    clips = zip(
+        hearing.tasks(speech), hearing.base_transcripts(speech), read_manifest(speech.manifest), strict=True
+    )
     for at, (task, heard, clip) in enumerate(clips):
         if at % every == 0:
             yield task, right_ids(hearing.base, words, task, heard, clip.text)
@@ -139,7 +141,9 @@ def main(data: Path, work: Path, *models: Path) -> None:
         name = hearing.model.name
         seen += kept(work / f"evidence-{name}.pickle", partial(corpus_evidence, hearing, sets)).values()
         for domain in (CLINICAL, EARNINGS, GENERAL):
-            heard += kept(work / f"likeliest-{name}-{domain}.pickle", partial(likeliest, hearing, sets[domain]))
+            heard += kept(
+                work / f"likeliest-{name}-{domain}.pickle", partial(likeliest, hearing, sets[domain])
+            )
     fit_terms(models[0], sets, heard)
     fit_corpus(seen)
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _EXTRA_OF_MODULE = {
+    "filelock": "index",
     "huggingface_hub": "index",
     "inscriptis": "documents",
     "jinja2": "index",
@@ -13,6 +14,7 @@ _EXTRA_OF_MODULE = {
     "lxml": "documents",
     "mammoth": "documents",
     "matplotlib": "eval",
+    "msgspec": "index",
     "nbformat": "documents",
     "onnxruntime": "cpu",
     "onnxruntime_ep_webgpu": "webgpu",
@@ -21,7 +23,6 @@ _EXTRA_OF_MODULE = {
     "pathspec": "index",
     "PIL": "audio",
     "pyarrow": "documents",
-    "pydivsufsort": "index",
     "pypdfium2": "documents",
     "scipy": "cpu",
     "sentencepiece": "export",

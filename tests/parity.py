@@ -33,11 +33,17 @@ def transformed(source, folder, **settings):
 
 
 def with_each_corpus(source, folder, kind):
-    """The path of `source` with both memories, and a scorer of this kind: network, neighbours or mixture."""
+    """The path of `source` with both memories, and a scorer of this kind: network, neighbours or mixture.
+
+    For the kind terms, it is a network with a list of terms beside it.
+    """
     documents = [("text", np.random.default_rng(0).zipf(1.3, 5000) % 500)]
     index = ngm_onnx.build_index_from_ids(documents, source, folder / "index")
     recipe = ngm_onnx.Recipe(corpus=ngm_onnx.CorpusWeights() if kind == "mixture" else None)
     options = {"corpus": index.path, "recipe": recipe, "neighbours": kind == "neighbours"}
+    if kind == "terms":
+        (terms := folder / "terms.txt").write_text("metformin\nwarfarin")
+        options["terms"] = terms
     return ngm_onnx.transform(source, folder / "ngm", **options).model
 
 

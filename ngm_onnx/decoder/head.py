@@ -8,7 +8,7 @@ from ngm_onnx.errors import NgmError
 _HEADS = frozenset(
     {"DynamicQuantizeMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"}
 )
-_AFTER_THE_HEAD = flow.COPIES | {"Add", "Div", "Mul", "Tanh"}
+_AFTER_THE_HEAD = flow.COPIES | {"Add", "Div", "Max", "Mul", "Tanh"}
 _KEEP_THE_LAST = frozenset({"Gather", "Slice", "Unsqueeze"})
 
 

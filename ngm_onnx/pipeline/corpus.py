@@ -50,15 +50,14 @@ def open_corpus(paths: list[Path], model: Path, fields: Sequence[str] | None, te
     )
 
 
-def pruned(index: Index, size: int | str, plan: Plan, with_neighbours: bool, temporary: ExitStack) -> Index:
-    """As much of the corpus as gives tables of at most `size` bytes, or of a size such as 200MB."""
-    return pruned_with_tables(index, size, plan, with_neighbours, temporary)[0]
-
-
-def pruned_with_tables(
-    index: Index, size: int | str, plan: Plan, with_neighbours: bool, temporary: ExitStack
+def pruned(
+    index: Index, size: int | str, plan: Plan, with_neighbours: bool, temporary: ExitStack, per_id: int = 0
 ) -> tuple[Index, Tables]:
-    """As `pruned`, with the tables that were built to measure it, so that they need not be built again."""
+    """As much of the corpus as gives tables of at most `size` bytes, or of a size such as 200MB.
+
+    `per_id` more bytes are kept free for each token of the vocabulary.
+    """
+    fixed = _fixed_bytes(with_neighbours) + per_id * index.vocab_size
     budget, extra = _bytes(size), _NEIGHBOUR_BYTES_A_TOKEN * with_neighbours
     tokens = int(budget / (_LEAST_BYTES_A_TOKEN + extra))
     while tokens > 1:
@@ -68,12 +67,12 @@ def pruned_with_tables(
                 temporary_index(stretches(index, choose_passages(index, tokens)), index.tokenizer_file)
             )
         tables = Tables.of(part, plan)
-        needed = tables.nbytes + extra * part.num_tokens + _fixed_bytes(with_neighbours)
+        needed = tables.nbytes + extra * part.num_tokens + fixed
         if needed <= budget:
             return part, tables
         del tables  # before the next are built
         tokens = int(part.num_tokens * budget / needed * _MARGIN)
-    least = 4 * index.vocab_size + _fixed_bytes(with_neighbours)
+    least = 4 * index.vocab_size + fixed
     raise NgmError(f"{size} is too small for any corpus: the tables take {least:,} bytes with no text at all")
 
 

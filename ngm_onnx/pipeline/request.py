@@ -25,6 +25,7 @@ from ngm_onnx.pipeline.recipe import Recipe
 from ngm_onnx.pipeline.spoken import as_spoken
 from ngm_onnx.text.terms import read_terms
 
+_SPELLING_BYTES = 28  # for each id, in an encoder-decoder's further tables
 _ALSO_FOR_TERMS = ("strength", "adjustable")
 
 
@@ -109,7 +110,8 @@ class Request:
         if self.sources:
             index = self._new_index(files, options["hears"], temporary)
             if corpus_size is not None:
-                index = pruned(index, corpus_size, scorer.plan_for(recipe.corpus), neighbours, temporary)
+                plan, per_id = scorer.plan_for(recipe.corpus), _SPELLING_BYTES * has_encoder
+                index, options["tables"] = pruned(index, corpus_size, plan, neighbours, temporary, per_id)
         else:
             index = temporary.enter_context(temporary_index(named_documents(files, model), files.folder))
         if not neighbours:

@@ -16,4 +16,6 @@ def as_spoken(index: Index) -> AbstractContextManager[Index]:
         for name, ids in documents
     )
     names = (name for name, _ in documents)
-    return temporary_index(zip(names, tokenize_documents(texts, index.tokenizer), strict=True), index.path)
+    return temporary_index(
+        zip(names, tokenize_documents(texts, index.tokenizer), strict=True), index.tokenizer_file
+    )

@@ -58,21 +58,20 @@ class OpenVinoRunner(Runner):
 class _Decoding(Decoding):
     def _attach(self, batch: int, capacity: int) -> None:
         self._request = self._runner.session.create_infer_request()
-        layout = self._runner.layout
-        self._pasts = {tensor.past: tensor.empty(batch) for tensor in (*layout.tensors, *layout.cross)}
+        self._pasts = {tensor.past: tensor.empty(batch) for tensor in self._runner.layout.tensors}
 
     def _crop(self, length: int) -> None:
         if length < self.length:
             self._pasts = {name: rows[:, :, :length] for name, rows in self._pasts.items()}
 
     def _run(self, feeds: dict[str, np.ndarray], past: int, total: int) -> Sequence[np.ndarray]:
-        tensors = self._runner.layout.tensors + self._runner.layout.cross * (past == 0)
+        tensors = self._runner.layout.tensors
         used = {name for port in self._runner.session.inputs for name in port.names}
         try:
             results = self._request.infer({k: v for k, v in (feeds | self._pasts).items() if k in used})
         except RuntimeError as error:
             raise NgmError(f"OpenVINO failed to run the model: {_cause(error)}") from error
-        self._pasts |= {tensor.past: results[tensor.present] for tensor in tensors}
+        self._pasts = {tensor.past: results[tensor.present] for tensor in tensors}
         return [results[name] for name in self._names]
 
 

@@ -18,7 +18,7 @@ from ngm_onnx.corpus.pruning import all_but, choose_passages, stretches
 from ngm_onnx.corpus.tables import Plan, Tables
 from ngm_onnx.generation.guessing import Guesser, spell
 from ngm_onnx.measure.tune.corpus import hold_out
-from ngm_onnx.pipeline.corpus import pruned_with_tables
+from ngm_onnx.pipeline.corpus import pruned
 from tests.corpus.contents import documents_in, files_in
 
 
@@ -47,7 +47,7 @@ def test_every_use_agrees_with_one_shard(make, monkeypatch, seed):
         guesser = Guesser(index)
         with ExitStack() as temporary:
             held, rest, _ = hold_out(index, None, 300, seed, temporary)
-            part, tables = pruned_with_tables(index, "16KB", Plan({}, 8, 4), False, temporary)
+            part, tables = pruned(index, "16KB", Plan({}, 8, 4), False, temporary)
             assert 0 < part.num_tokens < index.num_tokens
             yield held, documents_in(rest), documents_in(part), dataclasses.astuple(tables)
         yield index.documents(), index.tokens(), index.order()
@@ -115,7 +115,7 @@ def test_a_corpus_too_large_for_a_model_is_pruned_a_shard_at_a_time(make, monkey
         Tables.of(index, Plan({}, 8, 4))
     tracemalloc.start()
     with ExitStack() as temporary:
-        part, tables = pruned_with_tables(index, "60KB", Plan({}, 8, 4), False, temporary)
+        part, tables = pruned(index, "60KB", Plan({}, 8, 4), False, temporary)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert part.num_tokens > 1000 and tables.nbytes <= 60_000

@@ -3,6 +3,7 @@
 Each returns what the host computed, as (context, logits) pairs, for the test to hold against the reference.
 """
 
+import functools
 import json
 
 import numpy as np
@@ -114,4 +115,48 @@ def genai_strengths(folder, ids, strengths, scratch):
             generator.set_active_adapter(adapters, str(strength))
         generator.append_tokens(ids)
         seen.append(generator.get_logits()[0, -1].copy())
+    return seen
+
+
+def optimum_seq2seq(folder, kind, inputs, *, load=None, **options):
+    """For each step, each row's context and its logits, as the model gave them; and the encoder's output."""
+    import torch
+    from optimum import onnxruntime
+
+    model, seen = getattr(onnxruntime, f"ORTModelFor{kind}").from_pretrained(folder, **load or {}), []
+    prepare, forward = model.prepare_inputs_for_generation, model.forward
+
+    @functools.wraps(prepare)
+    def note_contexts(ids, *others, **named):
+        seen.append([ids.tolist()])
+        return prepare(ids, *others, **named)
+
+    @functools.wraps(forward)
+    def note_logits(*given, **named):
+        output = forward(*given, **named)
+        if seen and len(seen[-1]) == 1:  # Whisper tells the language in a call of its own
+            states, mask = named["encoder_outputs"][0].numpy(), named.get("attention_mask")
+            lengths = [None] * len(states) if mask is None or kind != "Seq2SeqLM" else mask.sum(1).tolist()
+            seen[-1] += [
+                output.logits[:, -1].numpy().copy(),
+                [s[None, :n] for s, n in zip(states, lengths, strict=True)],
+            ]
+        return output
+
+    model.prepare_inputs_for_generation, model.forward = note_contexts, note_logits
+    model.generate(**{name: torch.tensor(array) for name, array in inputs.items()}, **options)
+    return [row for step in seen for row in zip(*step, strict=True)]
+
+
+def genai_whisper(folder, features, prompt, steps=6, **search):
+    """For each step, the beams' logits and the tokens then chosen."""
+    import onnxruntime_genai as og
+
+    generator, inputs, seen = _generator(folder, **search), og.NamedTensors(), []
+    inputs["audio_features"], inputs["input_ids"] = features, np.array([prompt], np.int32)
+    generator.set_inputs(inputs)
+    for _ in range(steps):
+        logits = generator.get_logits()[:, -1].copy()
+        generator.generate_next_token()
+        seen.append((logits, generator.get_next_tokens().tolist()))
     return seen

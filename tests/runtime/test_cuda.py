@@ -21,7 +21,7 @@ needs_stand_ins = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(params=["ngm", "network", "neighbours", "mixture"])
+@pytest.fixture(params=["ngm", "terms", "neighbours", "mixture"])
 def make(request, zoo, tmp_path):
     if request.param == "ngm":
         return lambda form: ngm_onnx.transform(zoo.model("llama", form), tmp_path / "ngm").model
@@ -49,6 +49,12 @@ def test_in_fp32_only_the_attention_operator_lacks_a_kernel(make):
     assert (model.on_host - base.on_host).keys() <= {"GroupQueryAttention", "Reshape"}
     assert "GroupQueryAttention" in base.on_host
     assert not model.captures
+
+
+@needs_stand_ins
+def test_nor_does_the_memory_for_speech(zoo, tmp_path):
+    base, model = placement(with_each_corpus(zoo.model("whisper-even", "genai-fp16"), tmp_path, "terms"))
+    assert (model.copies, model.on_host) == (base.copies, base.on_host)
 
 
 class _SizeInArithmetic(ngm_onnx.SplicePass):

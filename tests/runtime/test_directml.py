@@ -54,9 +54,13 @@ def test_every_operator_is_registered(zoo, tmp_path, form):
     assert unregistered(ngm_onnx.transform(zoo.model("llama", form), tmp_path / "out").model) == set()
 
 
-@pytest.mark.parametrize("kind", ["network", "neighbours", "mixture"])
+@pytest.mark.parametrize("kind", ["terms", "neighbours", "mixture"])
 def test_so_is_every_one_of_the_corpus_memory(zoo, tmp_path, kind):
     assert unregistered(with_each_corpus(zoo.model("llama", "genai-dml"), tmp_path, kind)) == set()
+
+
+def test_and_of_that_for_speech(zoo, tmp_path):
+    assert unregistered(with_each_corpus(zoo.model("whisper-even", "genai-fp16"), tmp_path, "terms")) == set()
 
 
 class _Remainder(ngm_onnx.SplicePass):

@@ -93,7 +93,7 @@ def test_generate(on_gpu, make):
     )
 
 
-@pytest.mark.parametrize("kind", ["network", "neighbours", "mixture"])
+@pytest.mark.parametrize("kind", ["terms", "neighbours", "mixture"])
 @pytest.mark.parametrize("form", ["genai-captured-fp32", "genai-captured-fp16", "genai-webgpu-fp32"])
 def test_the_corpus_memory_stays_on_the_device_and_is_right(on_gpu, zoo, tmp_path, form, kind):
     path = with_each_corpus(zoo.model("llama", form), tmp_path, kind)
@@ -101,3 +101,10 @@ def test_the_corpus_memory_stays_on_the_device_and_is_right(on_gpu, zoo, tmp_pat
     assert model == base
     assert on_gpu(ngm_onnx.verify, path, None, ["webgpu"]).failures == []
     assert on_gpu(soft_webgpu.steps, path, IDS, [3, 1, 1, 1])[1] == ("captured" in form)
+
+
+def test_so_does_that_for_speech(on_gpu, zoo, tmp_path):
+    path = with_each_corpus(zoo.model("whisper-even", "genai-fp32"), tmp_path, "terms")
+    (base_copies, base_on_host), (copies, on_host) = on_gpu(soft_webgpu.placement, path)
+    assert (copies, on_host) == (base_copies, base_on_host)
+    assert on_gpu(ngm_onnx.verify, path, None, ["webgpu"]).failures == []

@@ -7,7 +7,9 @@ from tests import zoo
 from tests.zoo.seq2seq import SEQ2SEQ
 
 _TASKS = dict.fromkeys(SEQ2SEQ, "text2text-generation")
-_TASKS |= {"whisper": "automatic-speech-recognition", "trocr": "image-to-text"}
+_TASKS |= dict.fromkeys(("whisper", "whisper-even"), "automatic-speech-recognition") | {
+    "trocr": "image-to-text"
+}
 
 
 def export(arch, folder, task=None, **options):

@@ -35,6 +35,7 @@ SEQ2SEQ = {
     "marian": _BOTH | _TEXT | {"scale_embedding": True},
     "trocr": _DECODER | _TEXT | {"cross_attention_hidden_size": 32},
 }
+SEQ2SEQ["whisper-even"] = SEQ2SEQ["whisper"] | {"encoder_layers": LAYERS}  # as GenAI's builder needs
 PRE_NORM = ("whisper", "t5", "mbart")
 
 
@@ -42,7 +43,8 @@ def save_checkpoint(arch, folder):
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(arch, **SEQ2SEQ[arch])
+    settings, arch = SEQ2SEQ[arch], arch.partition("-")[0]
+    config = transformers.AutoConfig.for_model(arch, **settings)
     auto, tokenizer = transformers.AutoModelForSeq2SeqLM, make_tokenizer()
     if arch == "trocr":
         encoder = transformers.ViTConfig(**_IMAGE, image_size=32, patch_size=8)

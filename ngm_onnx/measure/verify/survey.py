@@ -126,5 +126,7 @@ def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
 def _around(build: Builder, first: ir.Node, last: ir.Node) -> dict[str, list[ir.Value]]:
     """A hook must still work in place (see `replace_logits`), so it gets a copy, and a copy is read."""
     before, after = flow.operand(first, 0), last.outputs[0]
-    first.replace_input_with(0, build.op("Max", before, before))
+    readers, copy = before.uses(), build.op("Max", before, before)
+    for node, slot in readers:
+        node.replace_input_with(slot, copy)
     return {UNMIXED: [before], MIXED: [build.op("Max", after, after)]}

@@ -50,6 +50,8 @@ class CorpusPass(SplicePass):
     adjustable: bool = False
     pruned_to: int | str | None = None
     """The size that `index` was cut down to, for the record."""
+    tables: Tables | None = None
+    """Those of `index`, if they have been built already."""
     hears: bool = False
     """Whether the model transcribes speech, which has default weights of its own."""
 
@@ -63,7 +65,7 @@ class CorpusPass(SplicePass):
 
     @cached_property
     def _tables(self) -> Tables:
-        return Tables.of(self.index, self._plan)
+        return self.tables or Tables.of(self.index, self._plan)
 
     @cached_property
     def _neighbours(self) -> Neighbours | None:
@@ -78,7 +80,9 @@ class CorpusPass(SplicePass):
         if self.for_speech and not into.decoder.interface.encoded:
             raise NgmError("the corpus's weights were fitted for speech, and this model has no encoder")
         counts = np.pad(counts, (0, max(vocabulary_of(into.decoder) - len(counts), 0)))
-        spelling = Spelling(self.index.path, len(counts)) if into.decoder.interface.encoded else None
+        spelling = (
+            Spelling(self.index.tokenizer_file, len(counts)) if into.decoder.interface.encoded else None
+        )
         size = MAX_LENGTH if self.for_speech or self._plan is scorer.MIXTURE else features.RECENT
         recent = matching.recent_text(into, size, spelling.is_text if spelling else None)
         sources = [lookup.by_counts(into, recent, self._tables, self._plan)]

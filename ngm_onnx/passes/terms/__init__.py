@@ -68,7 +68,8 @@ def _continued(
 ) -> ir.Value:
     leaf = matching.search(into, "terms", tables.levels, matching.newest(into, recent, tables.longest_prefix))
     first, last, tokens, boosts = (
-        matching.table(into, f"terms/{name}", getattr(tables, name)) for name in ("first", "last", "tokens", "boosts")
+        matching.table(into, f"terms/{name}", getattr(tables, name))
+        for name in ("first", "last", "tokens", "boosts")
     )
     count = np.arange(tables.most_followers, dtype=np.int32)
     ids, boost = into.call(terms.followers, leaf, first, last, count, tokens, boosts)
