@@ -43,10 +43,10 @@ def all_names(network: Network) -> list[str]:
     return [name for some in features.names(network) for name in some]
 
 
-def untrained(network: Network) -> ScorerWeights:
+def untrained(network: Network, units: int = HIDDEN_UNITS) -> ScorerWeights:
     rng, names = np.random.default_rng(0), all_names(network)
-    hidden = {name: rng.normal(0, 0.05, HIDDEN_UNITS).tolist() for name in names}
-    return ScorerWeights(hidden, [0.0] * HIDDEN_UNITS, rng.normal(0, 0.02, HIDDEN_UNITS).tolist())
+    hidden = {name: rng.normal(0, 0.05, units).tolist() for name in names}
+    return ScorerWeights(hidden, [0.0] * units, rng.normal(0, 0.02, units).tolist())
 
 
 def recitals(index: Index, tokens: float, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, int]]:

@@ -44,7 +44,7 @@ MEETINGS = {
     (EARNINGS, 20_000): {EARNINGS: 3, GENERAL: 3},
 }
 """For each corpus and size: the speech that is heard with it, one clip in so many."""
-STEPS, RATE, DECAY = 6000, 4e-3, 0.1
+HIDDEN_UNITS, STEPS, RATE, DECAY = 32, 3500, 6e-3, 0.5
 TERM_COST, LIKELIEST = 5, 64
 """A listed term counts as so many other words. Only so many tokens of each position are looked at."""
 
@@ -126,7 +126,9 @@ def fit_corpus(seen: list[list[Evidence]]) -> None:
     clips = [clip for clips in seen for at, clip in enumerate(clips) if at % 10]
     order = np.random.default_rng(0).permutation(len(clips))
     windows = [Evidence.join([clips[at] for at in some]) for some in np.array_split(order, len(clips) // 8)]
-    write_weights(fitting.fit(untrained(Network.SPEECH), windows, validation, STEPS, RATE, DECAY))
+    write_weights(
+        fitting.fit(untrained(Network.SPEECH, HIDDEN_UNITS), windows, validation, STEPS, RATE, DECAY)
+    )
 
 
 def kept(path: Path, make: Callable[[], object]) -> object:

@@ -11,7 +11,6 @@ from typing import Any
 
 from ngm_onnx.decoder.config import stated_layer_counts
 from ngm_onnx.decoder.files import ModelFiles, named_file
-from ngm_onnx.decoder.interface import Interface
 
 _CONFIGS = (
     *("config.json", "genai_config.json", "generation_config.json", "tokenizer_config.json"),
@@ -26,7 +25,7 @@ _OTHER_HOST_FILES = (
     *("source.spm", "target.spm", "target_vocab.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
-_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_TEMPLATES_AND_ADAPTERS = ("additional_chat_templates/*.jinja", "*.onnx_adapter", "adapters/*.onnx_adapter")
 _LICENCE_OR_CARD = re.compile(
     r"(licen[cs]e([-_](model|code|mit|apache))?|copying|notice|use_policy)(\.md|\.txt)?|readme\.md",
     re.IGNORECASE,
@@ -44,28 +43,25 @@ def side_files(source: ModelFiles) -> set[Path]:
     present = {name for name in names if (folder / name).is_file()}
     if not any(name.endswith(".json") for name in present):
         return set()
-    files = {folder / name for name in present} | set(folder.glob(_NAMED_TEMPLATES))
+    files = {folder / name for name in present}
+    files |= {path for pattern in _TEMPLATES_AND_ADAPTERS for path in folder.glob(pattern) if path.is_file()}
     files |= {path for path in folder.iterdir() if _LICENCE_OR_CARD.fullmatch(path.name) and path.is_file()}
     for name in present.intersection(_CONFIGS):
         files |= {path for path in _named_in(source, name) if path.suffix.lower() != ".onnx"}
     return _with_imports(files)
 
 
-def companion_graphs(source: ModelFiles, interface: Interface) -> set[Path]:
-    """The graphs that run beside a decoder, and their weights: all that genai_config.json names, its
-    encoder, and those that make its `inputs_embeds`."""
+def companion_graphs(source: ModelFiles, *, has_encoder: bool, takes_embeddings: bool) -> set[ModelFiles]:
+    """The graphs that run beside a decoder: all that genai_config.json names, its encoder, and those that
+    make its `inputs_embeds`."""
     named = _named_in(source, "genai_config.json") - {source.graph}
-    graphs = [ModelFiles(path, source.folder) for path in named if path.suffix.lower() == ".onnx"]
-    graphs += source.encoders() * bool(interface.encoded)
-    files = {path for graph in graphs for path in (graph.graph, *graph.data_files(graph.load()))}
-    if interface.takes_embeddings:
-        for sibling in set(source.siblings()) - {*source.forms(), *graphs}:
-            model = sibling.load()
-            if (
-                outputs := {value.name for value in model.graph.outputs}
-            ) & _FEATURES and "logits" not in outputs:
-                files |= {sibling.graph, *sibling.data_files(model)}
-    return files
+    graphs = {ModelFiles(path, source.folder) for path in named if path.suffix.lower() == ".onnx"}
+    graphs.update(source.encoders() * has_encoder)
+    for sibling in set(source.siblings() * takes_embeddings) - {*source.forms(), *graphs}:
+        outputs = {value.name for value in sibling.load().graph.outputs}
+        if outputs & _FEATURES and "logits" not in outputs:
+            graphs.add(sibling)
+    return graphs
 
 
 def _named_in(source: ModelFiles, config: str) -> set[Path]:

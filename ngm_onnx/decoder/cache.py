@@ -11,6 +11,8 @@ from ngm_onnx.decoder.attention import ATTENTION_OPS, GroupedAttention
 from ngm_onnx.errors import NgmError
 
 _PREFIX = re.compile(r"^(past_key_values|present_key_values|past|present)")
+_SCATTERS = ("ScatterElements", "ScatterND", "TensorScatter")
+_AROUND_A_SCATTER = flow.COPIES | quantised.ROUNDING | {"Transpose"}
 
 
 class Role(Enum):
@@ -40,9 +42,19 @@ class State:
     def role(self) -> Role:
         if (writer := self.writer()) is None or flow.rank_of(self.declared) != 4:
             return Role.RECURRENT
+        if self.scatter is not None:
+            return Role.SELF
         appends = quantised.operator(writer) == "Concat" and writer.attributes.get_int("axis") in (2, -2)
         holds_positions = appends or self.past is None or writer.op_type in ATTENTION_OPS
         return Role.SELF if holds_positions else Role.RECURRENT
+
+    @property
+    def scatter(self) -> ir.Node | None:
+        """The node that writes each step into a cache of a fixed size, at positions that it is told."""
+        node = flow.origin(self.present, _AROUND_A_SCATTER).producer()
+        if node is None or node.op_type not in _SCATTERS:
+            return None
+        return node if flow.origin(flow.operand(node, 0), _AROUND_A_SCATTER) is self.past else None
 
     @property
     def can_share(self) -> bool:

@@ -3,23 +3,27 @@
 from typing import Any
 
 from ngm_onnx.decoder.files import ModelFiles, dig
+from ngm_onnx.decoder.layer_count import add_layers, count_in
 from ngm_onnx.errors import NgmError
 
 _CONFIGS = ("config.json", "genai_config.json")
-_DECODER_SECTIONS = ("text_config", "decoder", "language_config", "llm_config", "phi_config")
+_DECODER_SECTIONS = (
+    "text_config",
+    "decoder",
+    "decoder_config",
+    "language_config",
+    "llm_config",
+    "vlm_config",
+    "phi_config",
+)
 _CONTEXT_KEYS = (
     *("context_length", "max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len"),
 )
-_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_transformer_layers")
-_COUNT_KEYS_BESIDE_AN_ENCODER = ("decoder_layers", "num_decoder_layers", "decoder_num_hidden_layers")
-_FULL_ATTENTION = ("full_attention", "attention", "global")
-"""A list of layer types has one of these names for a layer that attends to every position."""
-_NO_LAYERS_OWN = ("_id", "_ids", "_idxs", "_indices", "_tokens", "architectures")
 
 
 def stated_layer_counts(files: ModelFiles) -> dict[str, int]:
     """What each config file says."""
-    return {name: section[key] for name in _CONFIGS for section, key in _counts(files.config(name), name)[:1]}
+    return {name: count for name in _CONFIGS for _, count in _counts(files.config(name), name)[:1]}
 
 
 def sharing_layers(files: ModelFiles) -> int:
@@ -47,19 +51,16 @@ def with_more_layers(files: ModelFiles, extra: int) -> dict[str, dict[str, Any]]
     """The config files as they must be for a host to carry `extra` more full-length cache layers."""
     configs = {name: config for name in _CONFIGS if _counts(config := files.config(name), name)}
     for name, config in configs.items():
-        counts = _counts(config, name)
-        for section, count in {id(section): (section, section[key]) for section, key in counts}.values():
-            _extend_layer_lists(section, count, extra)
+        for section, count in _counts(config, name):
+            add_layers(section, count, extra)
             _spare_from_window(section, count)
-        for section, key in counts:
-            section[key] += extra
     return configs
 
 
 def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
     """Those that may describe the decoder, the likeliest first."""
-    found = (dig(config, "model", "decoder"), *map(config.get, _DECODER_SECTIONS), config)
-    return [section for section in found if isinstance(section, dict)]
+    inner = (dig(config, "model", "decoder"), *map(config.get, _DECODER_SECTIONS))
+    return [*(section for part in inner if isinstance(part, dict) for section in _sections(part)), config]
 
 
 def _first_number(files: ModelFiles, keys: Any) -> int | None:
@@ -68,38 +69,11 @@ def _first_number(files: ModelFiles, keys: Any) -> int | None:
     return next((number for number in stated if type(number) is int and number > 0), None)
 
 
-def _counts(config: dict[str, Any], name: str) -> list[tuple[Any, str]]:
+def _counts(config: dict[str, Any], name: str) -> list[tuple[dict[str, Any], int]]:
     if dig(config, "model", "decoder", "inputs", "cross_past_key_names"):
         return []  # GenAI finds the decoder's own cache in the graph, and sizes the encoder's by this count
-    found = []
-    for section in _sections(config):
-        if section.get("is_encoder_decoder") and "num_layers" in section and "d_kv" in section:
-            section["num_decoder_layers"] = section.get("num_decoder_layers") or section["num_layers"]  # T5
-        own, usual = (
-            [key for key in keys if isinstance(section.get(key), int | float | str)]
-            for keys in (_COUNT_KEYS_BESIDE_AN_ENCODER, _COUNT_KEYS)
-        )
-        found += [(section, key) for key in own or usual]
-    for section, key in found:
-        if type(value := section[key]) is not int:
-            raise NgmError(f"{name}: {key} must be a whole number, with no point or quotes, not {value!r}")
-    return found
-
-
-def _extend_layer_lists(section: dict[str, Any], count: int, extra: int) -> None:
-    """transformers refuses a config whose per-layer lists are shorter than its layer count."""
-    for key, entries in section.items():
-        if isinstance(entries, list) and len(entries) == count > 0 and not key.endswith(_NO_LAYERS_OWN):
-            entries += [_entry_for_history(key, entries)] * extra
-    if isinstance(runs := section.get("attention_types"), list):  # GPT-Neo rebuilds its list from these
-        runs.append([["global"], extra])
-    if isinstance(attending := section.get("full_attn_idxs"), list):
-        attending += range(count, count + extra)
-
-
-def _entry_for_history(key: str, entries: list[Any]) -> Any:
-    usual = {"layer_types": "full_attention", "attention_layers": "global"}.get(key, entries[-1])
-    return next((kind for kind in _FULL_ATTENTION if kind in entries), usual)
+    counts = ((section, count_in(section, name)) for section in _sections(config))
+    return [(section, count) for section, count in counts if count is not None]
 
 
 def _spare_from_window(section: dict[str, Any], count: int) -> None:

@@ -95,10 +95,10 @@ class ModelFiles:
             model = ir.load(self.graph, format="protobuf")
         if len(model.graph) == 0 or not model.graph.outputs or "" not in model.opset_imports:
             raise NgmError(f"{self.graph} is truncated or not an ONNX model: it holds no complete graph")
-        for node in model.graph.all_nodes():
-            for value in filter(None, node.inputs):
-                if not (value.producer() or value.is_initializer() or value.is_graph_input()):
-                    raise NgmError(f"{self.graph} is damaged: nothing makes the value {value.name!r}")
+        read = (value for node in model.graph.all_nodes() for value in node.inputs if value)
+        for value in (*read, *model.graph.outputs):
+            if not (value.producer() or value.is_initializer() or value.is_graph_input()):
+                raise NgmError(f"{self.graph} is damaged: nothing makes the value {value.name!r}")
         self.data_files(model)
         return model
 

@@ -14,6 +14,7 @@ from ngm_onnx.decoder.memory import is_ours
 from ngm_onnx.errors import NgmError
 
 _USUAL_INPUTS = frozenset({"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"})
+_WRITE_POSITIONS = ("cache_position", "write_indices", "position_ids")
 _FROM_THE_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
 _TAKE_FEATURES = frozenset({"Add", "Gemm", "MatMul", "Mul"})
 
@@ -74,7 +75,8 @@ class Interface:
     @property
     def gives_one_position(self) -> bool:
         """However many tokens it is given. An encoder-decoder that says so is only ever given one."""
-        return flow.static_dim(self.logits, 1) == 1 and not self.encoded
+        takes_one = self.encoded or flow.static_dim(self.tokens, 1) == 1
+        return flow.static_dim(self.logits, 1) == 1 and not takes_one
 
     @property
     def gives_last_logits(self) -> bool:
@@ -108,6 +110,17 @@ class Interface:
         own = (node for node in branches.nodes(self.graph) if not is_ours(node))
         attentions = filter(None, map(GroupedAttention.of, own))
         return any(self.mask is None or not attention.has_bias for attention in attentions)
+
+    def write_position(self, scatter: ir.Node) -> ir.Value:
+        """The input whose first entry, or that of each row, says where a step's tokens go."""
+        index = flow.optional_operand(scatter, 2 if scatter.op_type == "TensorScatter" else 1)
+        told = set() if index is None else flow.upstream(index)
+        for name in _WRITE_POSITIONS:
+            if self.inputs.get(name) in told:
+                return self.inputs[name]
+        raise NgmError(
+            f"the cache is written at positions that come from none of {', '.join(_WRITE_POSITIONS)}"
+        )
 
     def cache_layers(self) -> list[list[State]]:
         """The key and value tensors of each attention layer."""

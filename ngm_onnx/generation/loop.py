@@ -20,8 +20,9 @@ from ngm_onnx.generation.rows import Generation, Row
 from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.generation.sources import Sources
 from ngm_onnx.passes.settings import checked_strength
+from ngm_onnx.runtime.decoding import Decoding
 from ngm_onnx.runtime.feeds import Encoded
-from ngm_onnx.runtime.runner import Decoding, Runner
+from ngm_onnx.runtime.runner import Runner
 from ngm_onnx.text.chat import Chat, Prompt
 from ngm_onnx.text.decoding import TextStream
 

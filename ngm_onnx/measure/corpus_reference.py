@@ -50,6 +50,9 @@ def sample_ids(model: StrPath, length: int) -> np.ndarray:
         said = " " + " ".join(memory.terms["terms"][:: max(len(memory.terms["terms"]) // 4, 1)])
         said_ids = encode(load_tokenizer(ModelFiles.find(model).folder), said)[: length // 3]
         ids[1 : 1 + len(said_ids)] = said_ids
+    if "half_squares" in tables:  # a decoder that is given embeddings tells only text from them
+        is_told = tables["half_squares"] < 1e29
+        ids = np.where(is_told[ids], ids, is_told.argmax())
     if "is_text" in tables and len(marks := np.flatnonzero(tables["is_text"] == 0)):
         ids = np.insert(ids, [0, 2, length // 2, length // 2], marks[0])[:length]
     return ids

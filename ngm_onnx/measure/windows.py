@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ngm_onnx.corpus.overlap import Overlap
-from ngm_onnx.decoder.config import context_length
 from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.decoder.fixed import room_in
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.progress import progress
@@ -62,7 +62,7 @@ def sample_windows(
     chat = Chat(files.folder)
     if texts is not None:
         tokenized = tokenize_documents(read_documents(texts, fields, tokenizer=files.folder), chat.tokenizer)
-    stride = min(window - 1, (context_length(files) or window) - 1, max_tokens or window)
+    stride = min(window - 1, (room_in(files) or window) - 1, max_tokens or window)
     lead, rng = np.array(chat.start_ids, np.int64), np.random.default_rng(seed)
     kept: list[tuple[float, int, np.ndarray]] = []  # a heap by lot, with each window's place in the text
     held = total = left_out = 0

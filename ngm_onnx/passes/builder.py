@@ -68,6 +68,10 @@ class Builder:
             self.model.graph.register_initializer(ir.val(name, const_value=ir.tensor(array, name=name)))
         return initializers[name]
 
+    def exact_table(self, label: str, array: np.ndarray) -> ir.Value:
+        """Behind an Identity, which a runtime drops, and which keeps quantisers from rounding it."""
+        return self.op("Identity", self.table(label, array))
+
     def cast(self, value: ir.Value, source: ir.DataType | None, target: ir.DataType) -> ir.Value:
         return value if source == target else self.op("Cast", value, to=target)
 

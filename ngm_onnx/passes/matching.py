@@ -1,4 +1,4 @@
-"""What the corpus and the terms share: tables, the recent text, a search tree, and boosts to the logits."""
+"""What the corpus and the terms share: the recent text, a search tree, and boosts to the logits."""
 
 import numpy as np
 import onnx_ir as ir
@@ -12,11 +12,6 @@ AMONG_MARKS = 64
 """Where marks are skipped, the text is taken from at least so many of the newest tokens."""
 
 _FP32, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
-
-
-def table(into: Splice, name: str, array: np.ndarray) -> ir.Value:
-    """Behind an Identity, which a runtime drops, and which keeps quantisers from taking it for weights."""
-    return into.op("Identity", into.table(name, array))
 
 
 def recent_text(into: Splice, size: int, is_text: np.ndarray | None) -> ir.Value:
@@ -33,7 +28,7 @@ def recent_text(into: Splice, size: int, is_text: np.ndarray | None) -> ir.Value
 
 
 def text_table(into: Splice, is_text: np.ndarray) -> ir.Value:
-    return table(into, "is_text", is_text.astype(np.float32))
+    return into.exact_table("is_text", is_text.astype(np.float32))
 
 
 def newest(into: Splice, recent: ir.Value, length: int) -> ir.Value:
@@ -46,7 +41,7 @@ def search(into: Splice, name: str, levels: list[np.ndarray], context: ir.Value)
     node = into.value(np.int32(0))
     for depth, keys in enumerate(levels):
         halving, fanout = 2.0 ** np.arange(keys.shape[1])[::-1, None], np.int32(keys.shape[2] + 1)
-        level = table(into, f"{name}/level.{depth}", keys)
+        level = into.exact_table(f"{name}/level.{depth}", keys)
         node = into.call(corpus.descend, context, node, level, halving, fanout)
     return node
 

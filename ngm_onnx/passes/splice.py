@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from ngm_onnx.errors import NgmError
 from ngm_onnx.passes import positions, trial
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history import History, add_history
+from ngm_onnx.passes.history.recovery import TokenRows, recover_ids
 
 _FP32, _INT32, _BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
 
@@ -33,7 +34,7 @@ class Splice(Builder):
         """Inner values that `tune` and `inspect` may ask to see, by name."""
         self.recent_text: tuple[int, ir.Value] | None = None
         """The widest that `matching.recent_text` has made, and its size."""
-        self._windows: dict[int, tuple[ir.Value, ir.Value]] = {}
+        self._windows: dict[tuple[int, bool], tuple[ir.Value, ir.Value]] = {}
         self._examples: dict[ir.Value, trial.Example] = {}
 
     @property
@@ -47,15 +48,13 @@ class Splice(Builder):
     def recent_ids(self, size: int, dtype: ir.DataType = ir.DataType.INT64) -> tuple[ir.Value, ir.Value]:
         """[batch, position, size]: each position's token and those before it, newest first, with padding
         skipped; and whether each exists, which it does not before the first token."""
-        if self.decoder.interface.takes_embeddings:
-            raise NgmError("this decoder takes inputs_embeds, so it never sees token ids")
-        ids, seen = self._window(size)
+        ids, seen = self._window(size, of_ids=True)
         return self._example(self.cast(ids, _INT32, dtype), dtype, size), seen
 
     def recent_embeddings(self, size: int) -> tuple[ir.Value, ir.Value]:
         """As `recent_ids`, with each token's row of the embedding: [batch, position, size, width]."""
         embedding = self._body.embedding
-        tokens, seen = self._window(size)
+        tokens, seen = self._window(size, of_ids=bool(embedding.nodes))
         if embedding.nodes:
             rows = self.cast(self.add(*embedding.lookup(tokens)), embedding.dtype, _FP32)
         else:
@@ -128,19 +127,18 @@ class Splice(Builder):
         last = self.op("Slice", self.cast(value, value.dtype, _FP32), self.op("Neg", kept), [2**31 - 1], [1])
         return self.cast(last, _FP32, flow.dtype_of(value))
 
-    def _window(self, size: int) -> tuple[ir.Value, ir.Value]:
-        if size not in self._windows:
-            wider = [window for other, window in self._windows.items() if other > size]
-            if wider and not self.decoder.interface.takes_embeddings:
+    def _window(self, size: int, of_ids: bool) -> tuple[ir.Value, ir.Value]:
+        if (size, of_ids) not in self._windows:
+            wider = [window for (other, ids), window in self._windows.items() if other > size and ids]
+            if wider and of_ids:
                 tokens, seen = (self.op("Gather", value, [*range(size)], axis=2) for value in wider[0])
             else:
-                tokens, seen = self._surgery.histories[self.graph].window(size)
-            dtype = _FP32 if self.decoder.interface.takes_embeddings else _INT32
-            self._windows[size] = (
-                self._give(tokens, dtype),
+                tokens, seen = self._surgery.histories(of_ids)[self.graph].window(size)
+            self._windows[size, of_ids] = (
+                self._give(tokens, _INT32 if of_ids else _FP32),
                 self._example(self._give(seen, _BOOL), _BOOL, size),
             )
-        return self._windows[size]
+        return self._windows[size, of_ids]
 
     def _give(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         """Mark a [batch, position, n] value as one that passes start from."""
@@ -166,8 +164,10 @@ class Splice(Builder):
 class Surgery:
     """What the passes on one model share. The finder runs once, since a splice changes what it would see."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self.memory = decoder, Memory(decoder.num_layers)
+    def __init__(self, decoder: Decoder, token_rows: Callable[[], TokenRows] | None = None) -> None:
+        """`token_rows` is asked if a pass wants ids from a decoder that is given embeddings."""
+        self.decoder, self.memory, self._token_rows = decoder, Memory(decoder.num_layers), token_rows
+        self._histories: dict[bool, dict[ir.Graph, History]] = {}
         self.splices = [Splice(self, body) for body in decoder.bodies]
         decoder.model.meta[PREFIX + "surgery"] = self
 
@@ -175,11 +175,19 @@ class Surgery:
     def on(model: ir.Model) -> "Surgery":
         return model.meta.get(PREFIX + "surgery") or Surgery(find_decoder(model))
 
-    @cached_property
-    def histories(self) -> dict[ir.Graph, History]:
-        """The model gets its history layers when a pass first asks for recent tokens."""
-        histories, self.memory.history_layers = add_history(self.decoder)
-        return histories
+    def histories(self, of_ids: bool) -> dict[ir.Graph, History]:
+        """The model gets its history layers when a pass first asks for recent ids, or embeddings."""
+        if of_ids not in self._histories:
+            ids = self._recovered_ids() if of_ids and self.decoder.interface.takes_embeddings else None
+            self._histories[of_ids], layers = add_history(self.decoder, self.memory.history_layers, ids)
+            self.memory.history_layers += layers
+        return self._histories[of_ids]
+
+    def _recovered_ids(self) -> dict[ir.Graph, ir.Value]:
+        if self._token_rows is None:
+            raise NgmError("this decoder takes inputs_embeds, so it never sees token ids")
+        known, embeddings = self._token_rows(), self.decoder.interface.tokens
+        return {into.graph: recover_ids(into, embeddings, known) for into in self.splices}
 
 
 class SplicePass(ir.passes.InPlacePass):

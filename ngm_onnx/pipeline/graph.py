@@ -1,17 +1,23 @@
 """One graph on its way through `transform`, in memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.decoder.config import sharing_layers, stated_layer_counts
 from ngm_onnx.decoder.files import ModelFiles
-from ngm_onnx.decoder.finder import find_decoder, well_formed
+from ngm_onnx.decoder.finder import Decoder, find_decoder, well_formed
 from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError, NoPlaceForNgm
+from ngm_onnx.passes.history.encodings import vocabulary_of
+from ngm_onnx.passes.history.recovery import TokenRows
 from ngm_onnx.passes.splice import SplicePass, Surgery
 from ngm_onnx.pipeline.request import Passes, Request
+from ngm_onnx.subgraphs.rows import COLUMNS
+from ngm_onnx.text.spelling import Spelling
 
 
 class Graph:
@@ -31,7 +37,7 @@ class Graph:
             way = "add --no-ngm" if request.has_text else "give --corpus or --terms"
             raise NoPlaceForNgm(f"NGM has no place here: {self.why_no_ngm}; the other memories do, so {way}")
         self._ours = ours._replace(ngm=None) if self.why_no_ngm else ours
-        surgery, before = Surgery(decoder), _count_operators(model)
+        surgery, before = Surgery(decoder, partial(_token_rows, decoder, files)), _count_operators(model)
         with well_formed():
             for step in filter(None, self._ours):
                 step(model)
@@ -65,6 +71,16 @@ class Graph:
         gone = (value.const_value for value in before if value.name not in self.model.graph.initializers)
         self.removed = [tensor for tensor in gone if isinstance(tensor, ir.ExternalTensor)]
         return memory.history_layers
+
+
+def _token_rows(decoder: Decoder, files: ModelFiles) -> TokenRows:
+    from ngm_onnx.runtime.embedder import Embedder  # it needs a runtime
+
+    embedder, is_text = Embedder(files), Spelling(files.folder, vocabulary_of(decoder)).is_text
+    known = embedder(np.flatnonzero(is_text), COLUMNS)
+    rows = np.zeros((len(is_text), known.shape[1]), np.float32)
+    rows[is_text] = known
+    return TokenRows(rows, is_text)
 
 
 def _count_operators(model: ir.Model) -> int:

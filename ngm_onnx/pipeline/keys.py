@@ -13,8 +13,8 @@ import onnx_ir as ir
 from ngm_onnx.corpus import layout
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.neighbours import Keys, Projection
-from ngm_onnx.decoder.config import context_length
 from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.decoder.fixed import room_in
 from ngm_onnx.decoder.hooks import remove_memory
 from ngm_onnx.errors import NgmError, refusing
 from ngm_onnx.folders import new_file
@@ -35,7 +35,7 @@ def keys_of(files: ModelFiles, index: Index, saved: Path, device: str = "cpu") -
     tokens, lead = index.tokens(), Chat(files.folder).start_ids
     folder = saved / (layout.KEYS + _fingerprint(files, tokens))
     load = cache(lambda: Runner(files.graph, device, _output_final_state))
-    windows = _windows(tokens, index.vocab_size, min(_WINDOW, context_length(files) or _WINDOW) - len(lead))
+    windows = _windows(tokens, index.vocab_size, min(_WINDOW, room_in(files) or _WINDOW) - len(lead))
     if not windows:
         raise NgmError("neighbours need a document of two tokens or more")
     part_of = np.cumsum([len(window) for window in windows]) // _PART_TOKENS

@@ -20,6 +20,7 @@ class Feeds:
             for name, value in interface.inputs.items()
             if not name.startswith(PREFIX)
         }
+        self.names = set(self._inputs)
         self._dims = {name: list(value.shape or ()) for name, value in interface.inputs.items()}
         self._token_dims = list(interface.tokens.shape or ())[:2]
         self.makes_up_floats = False
@@ -50,6 +51,8 @@ class Feeds:
                         array = np.broadcast_to(array, (first_dim or 3, *array.shape))
                 case "cache_position":
                     array = np.arange(mask.shape[1] - new, mask.shape[1])
+                case "write_indices":
+                    array = np.full(len(tokens), mask.shape[1] - new)
                 case branches.SWITCH:
                     array = np.array([mask.shape[1] > new])
                 case "num_logits_to_keep" | "logits_to_keep":

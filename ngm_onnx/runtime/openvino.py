@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.errors import NgmError, naming_extras
+from ngm_onnx.runtime.on_host import OnHost, Padded
 from ngm_onnx.runtime.providers import resolve_weights
-from ngm_onnx.runtime.runner import Decoding, Runner
+from ngm_onnx.runtime.runner import Runner
 
 _CONVERTER = "openvino.tools.ovc"
 _EXACT = {
@@ -36,8 +37,16 @@ def import_openvino() -> Any:
 
 
 class OpenVinoRunner(Runner):
-    def _decoding(self, capacity: int, batch: int, outputs: Sequence[str]) -> Decoding:
-        return _Decoding(self, capacity, batch, outputs)
+    def infer(self, names: list[str], feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
+        used = {name for port in self.session.inputs for name in port.names}
+        try:
+            results = self.session({name: array for name, array in feeds.items() if name in used})
+        except RuntimeError as error:
+            raise NgmError(f"OpenVINO failed to run the model: {_cause(error)}") from error
+        return [results[name] for name in names]
+
+    def _decoding(self, capacity: int, batch: int, outputs: Sequence[str]) -> OnHost:
+        return (Padded if self.fixed else OnHost)(self, capacity, batch, outputs)
 
     def _open(self, model: ir.Model, options: object) -> Any:
         core = import_openvino().Core()
@@ -53,26 +62,6 @@ class OpenVinoRunner(Runner):
                 return core.compile_model(graph, "CPU", _EXACT)
             except RuntimeError as error:
                 raise NgmError(f"OpenVINO cannot load the model: {_cause(error)}") from error
-
-
-class _Decoding(Decoding):
-    def _attach(self, batch: int, capacity: int) -> None:
-        self._request = self._runner.session.create_infer_request()
-        self._pasts = {tensor.past: tensor.empty(batch) for tensor in self._runner.layout.tensors}
-
-    def _crop(self, length: int) -> None:
-        if length < self.length:
-            self._pasts = {name: rows[:, :, :length] for name, rows in self._pasts.items()}
-
-    def _run(self, feeds: dict[str, np.ndarray], past: int, total: int) -> Sequence[np.ndarray]:
-        tensors = self._runner.layout.tensors
-        used = {name for port in self._runner.session.inputs for name in port.names}
-        try:
-            results = self._request.infer({k: v for k, v in (feeds | self._pasts).items() if k in used})
-        except RuntimeError as error:
-            raise NgmError(f"OpenVINO failed to run the model: {_cause(error)}") from error
-        self._pasts = {tensor.past: results[tensor.present] for tensor in tensors}
-        return [results[name] for name in self._names]
 
 
 def _cause(error: RuntimeError) -> str:

@@ -1,24 +1,25 @@
-"""Run a decoder step by step. A step takes any number of tokens, and can be taken back."""
+"""A decoder, loaded to be run step by step."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
 from ngm_onnx.decoder import flow
-from ngm_onnx.decoder.config import context_length
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.finder import well_formed
+from ngm_onnx.decoder.fixed import Fixed, room_in
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import STRENGTH
-from ngm_onnx.errors import NgmError, first_line
+from ngm_onnx.errors import NgmError, refusing
 from ngm_onnx.folders import StrPath
 from ngm_onnx.passes import head
 from ngm_onnx.runtime import capture, traits
-from ngm_onnx.runtime.cache import Cache, Layout
+from ngm_onnx.runtime.cache import Layout
+from ngm_onnx.runtime.decoding import Decoding
 from ngm_onnx.runtime.feeds import Encoded, Feeds
+from ngm_onnx.runtime.on_host import Padded
 from ngm_onnx.runtime.providers import captures_graphs, open_session
 
 
@@ -33,7 +34,6 @@ class Runner:
         options: ort.SessionOptions | None = None,
     ) -> None:
         self.files, self.device = ModelFiles.find(model), device
-        self.context_length = context_length(self.files)
         loaded = self.files.load_whole()
         if edit:
             edit(loaded)
@@ -44,12 +44,13 @@ class Runner:
             self.embedding_width = self.takes_embeddings and flow.static_dim(interface.tokens, -1)
             self.has_encoder = bool(interface.encoded)
             self.layout, self.feeds = Layout(interface, device), Feeds(interface)
-            self.padding_side = traits.padding_side(interface, self.layout)
+            self.fixed, self.context_length = Fixed.of(interface), room_in(self.files, interface)
+            self.padding_side = None if self.fixed else traits.padding_side(interface, self.layout)
             self.mixes_tokens = traits.mixes_tokens(interface)
             self.rotary_switch = traits.rotary_switch(loaded.graph)
             self.rounds_activations = device == "cpu" and traits.rounds_activations(interface)
             last_only = interface.gives_one_position
-            self.can_capture = capture.can_capture(interface, self.layout)
+            self.can_capture = not self.fixed and capture.can_capture(interface, self.layout)
             self.selects_positions = head.select_positions(loaded, interface)
         self.gives_all_logits = self.selects_positions or not last_only
         self.can_split = bool(self.layout.tensors) and self.layout.can_rewind and not self.mixes_tokens
@@ -73,8 +74,12 @@ class Runner:
         decoding.encoded = self.feeds.from_encoder(encoded or {})
         return decoding
 
+    def infer(self, names: list[str], feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
+        with refusing("ONNX Runtime failed to run the model"):
+            return self.session.run(names, feeds)
+
     def _decoding(self, capacity: int, batch: int, outputs: Sequence[str]) -> "Decoding":
-        return Decoding(self, capacity, batch, outputs)
+        return (Padded if self.fixed else Decoding)(self, capacity, batch, outputs)
 
     def _open(self, model: ir.Model, options: ort.SessionOptions | None) -> ort.InferenceSession:
         return open_session(model, self.device, options, capture=self.can_capture and self.device != "cpu")
@@ -87,109 +92,3 @@ def _require_strength(graph: ir.Graph) -> float | None:
         return None
     del graph.initializers[STRENGTH]
     return float(strength.const_value.numpy())
-
-
-class Decoding:
-    """A batch in progress."""
-
-    def __init__(self, runner: Runner, capacity: int, batch: int, outputs: Sequence[str]) -> None:
-        self._runner, self._names = runner, ("logits", *outputs)
-        self.length = 0
-        """Positions so far, padding included."""
-        self.inputs: dict[str, np.ndarray] = {}
-        """Values for the inputs that `edit` added, whose names start with PREFIX."""
-        self.encoded: Encoded = {}
-        self.outputs: dict[str, np.ndarray] = {}
-        """The further outputs of the last step."""
-        self._mask = np.zeros((batch, capacity), np.int64)
-        self._seen: np.ndarray | None = None
-        """For a graph with no cache, which reads all tokens again in each step."""
-        self._attach(batch, capacity)
-
-    def step(self, tokens: np.ndarray, mask: np.ndarray | None = None, keep: int | None = None) -> np.ndarray:
-        """Append [batch, new] ids, or [batch, new, width] embeddings; `mask` is 0 at their padding.
-
-        Returns fp32 logits for every new position, or only for the `keep` that end at each row's last token.
-        """
-        runner, (batch, new) = self._runner, tokens.shape[:2]
-        past, total = self.length, self.length + new
-        if total > self._mask.shape[1]:
-            raise NgmError(f"{total} positions do not fit a capacity of {self._mask.shape[1]}")
-        self._mask[:, past:total] = 1 if mask is None else mask
-        positions = _last_positions(batch, new, keep or new)
-        if mask is not None and keep is not None:
-            positions = np.maximum(positions - mask[:, ::-1].argmax(1)[:, None], 0)
-        if not runner.layout.tensors:
-            earlier = tokens[:, :0] if self._seen is None else self._seen[:, :past]
-            tokens = self._seen = np.concatenate([earlier, tokens], axis=1)
-            positions = positions + past
-        feeds = runner.feeds(tokens, self._mask[:, :total]) | self.encoded | self.inputs
-        if runner.strength is not None:
-            feeds.setdefault(STRENGTH, np.array(runner.strength, np.float32))
-        if runner.selects_positions:
-            feeds[head.POSITIONS] = (
-                positions if batch == 1 else positions + tokens.shape[1] * np.arange(batch)[:, None]
-            )
-        logits, *others = self._run(feeds, past, total)
-        self.length, self.outputs = total, dict(zip(self._names[1:], others, strict=True))
-        if not runner.selects_positions:
-            if (positions < tokens.shape[1] - logits.shape[1]).any():
-                raise NgmError("this model gives logits only for its last position")
-            logits = logits[np.arange(batch)[:, None], positions - tokens.shape[1]]
-        return logits.astype(np.float32, copy=False)
-
-    def rewind(self, length: int) -> None:
-        """Forget all positions from `length` on."""
-        if not 0 <= length <= self.length:
-            raise NgmError(f"cannot rewind {self.length} positions to {length}")
-        if length < self.length and not self._runner.layout.can_rewind:
-            raise NgmError("this model's cache cannot be rolled back")
-        self._crop(length)
-        self.length = length
-
-    def assume(self, length: int) -> None:
-        """Act as if `length` tokens had left a cache of zeros: for timing steps without a prefill."""
-        self._cache.assume(length)
-        self._mask[:, :length], self.length = 1, length
-
-    def _attach(self, batch: int, capacity: int) -> None:
-        self._binding = self._runner.session.io_binding()
-        for name in self._names:
-            self._binding.bind_output(name)
-        self._cache = Cache(self._runner.layout, self._runner.session, batch, capacity)
-        self._cache.bind_shared(self._binding)
-        self._uncaptured = capture.run_options()
-        self._replays: dict[tuple[object, ...], capture.Replay] = {}
-
-    def _crop(self, length: int) -> None:
-        self._cache.crop(self.length, length)
-
-    def _run(self, feeds: dict[str, np.ndarray], past: int, total: int) -> Sequence[np.ndarray]:
-        """The first short step of each shape runs as any other, and shows which buffers the rest need."""
-        runner, capacity = self._runner, self._mask.shape[1]
-        width = min(capacity, runner.context_length or capacity)
-        fixed = runner.captures and past > 0 and total - past <= capture.MAX_TOKENS and total <= width
-        shapes = tuple(array.shape for name, array in feeds.items() if name != "attention_mask")
-        self._cache.before_step(self._binding, past, total)
-        try:
-            if fixed and shapes in self._replays:
-                return self._replays[shapes](feeds)
-            for name, array in feeds.items():
-                self._binding.bind_cpu_input(name, array)
-            for name in self._names:
-                self._binding.bind_output(name)
-            runner.session.run_with_iobinding(self._binding, self._uncaptured)
-        except Exception as error:  # ONNX Runtime's errors have no base class of their own
-            raise NgmError(f"ONNX Runtime failed to run the model: {first_line(error)}") from error
-        self._cache.after_step(self._binding, past)
-        values = self._binding.get_outputs_as_ortvaluevector()
-        results = {name: values[index].numpy() for index, name in enumerate(self._names)}
-        if fixed:
-            self._replays[shapes] = capture.Replay(runner.session, runner.device, self._cache, width, results)
-        return list(results.values())
-
-
-@lru_cache(maxsize=32)
-def _last_positions(batch: int, new: int, keep: int) -> np.ndarray:
-    """Kept, since a step empties the processor's caches, and each NumPy call after it takes 10 µs or more."""
-    return np.tile(np.arange(new - keep, new).clip(0), (batch, 1))

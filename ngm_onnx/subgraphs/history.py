@@ -44,17 +44,38 @@ def last_of(ones_BT: FLOAT) -> INT32:
 
 
 @script()
-def place_by_mask(mask_BT: FLOAT, ones_BS1: INT32) -> tuple[INT32, FLOAT]:
-    """In a cache that keeps its padding: each new token's ordinal, and the position of every ordinal."""
+def ordinals(mask_BT: FLOAT) -> tuple[FLOAT, FLOAT]:
+    """In a cache that keeps its padding: the real tokens up to each position, and each ordinal's position."""
     count_BT = op.CumSum(mask_BT, 1)
     position_BT = op.CumSum(op.Max(mask_BT, 1.0), 1, exclusive=1)
     # Padding goes to entry -1, which is then spare.
     ordinal_BT = op.Cast(count_BT * mask_BT - 1.0, to=INT32.dtype)
+    return count_BT, op.ScatterElements(position_BT, ordinal_BT, position_BT, axis=1)
+
+
+@script()
+def ordinals_at_the_end(count_BT: FLOAT, ones_BS1: INT32) -> INT32:
     from_the_end_BS1 = op.CumSum(ones_BS1, 1, exclusive=1) - op.ReduceSum(ones_BS1, [1])
     # Not GatherElements, whose negative indices OpenVINO gets wrong in a batch.
-    count_BS1 = op.Gather(count_BT, op.Gather(from_the_end_BS1, 0), axis=1)
-    of_ordinal_BT = op.ScatterElements(position_BT, ordinal_BT, position_BT, axis=1)
-    return op.Cast(count_BS1 - 1.0, to=INT32.dtype), of_ordinal_BT
+    return op.Cast(op.Gather(count_BT, op.Gather(from_the_end_BS1, 0), axis=1) - 1.0, to=INT32.dtype)
+
+
+@script()
+def ordinals_at(count_BT: FLOAT, position_BS1: INT32) -> INT32:
+    return op.Cast(op.GatherElements(op.Unsqueeze(count_BT, [2]), position_BS1, axis=1) - 1.0, to=INT32.dtype)
+
+
+@script()
+def place_as_told(ones_BS1: INT32, told_BX: INT64) -> INT32:
+    """In a cache of a fixed size: each new token's position, from where the step starts."""
+    start_B11 = op.Unsqueeze(op.Gather(op.Cast(told_BX, to=INT32.dtype), [0], axis=1), [2])
+    return start_B11 + op.CumSum(ones_BS1, 1, exclusive=1)
+
+
+@script()
+def written_at(past_BHTD: FLOAT, rows_BHSD: FLOAT, position_BS1: INT32) -> FLOAT:
+    position_BHSD = op.Expand(op.Unsqueeze(position_BS1, [1]), op.Shape(rows_BHSD))
+    return op.ScatterElements(past_BHTD, position_BHSD, rows_BHSD, axis=2)
 
 
 @script()

@@ -27,3 +27,9 @@ def test_q4(zoo, tmp_path, generate, check):
 def test_an_optimum_export(zoo, tmp_path, generate, check, arch, form):
     path = transformed(zoo.model(arch, form), tmp_path)
     check(arch, generate(path.parent, ROWS, dtype="fp32", subfolder="", model_file_name=path.stem))
+
+
+def test_all_precisions_in_one_folder(zoo, tmp_path, generate, check):
+    folder = transformed(zoo.model("llama", "transformers-js").parents[1], tmp_path).parents[1]
+    for dtype, tolerance in (("fp32", FP32), ("fp16", FP16)):
+        check("llama", generate(folder, ROWS, dtype=dtype), tolerance)

@@ -13,7 +13,7 @@ from ngm_onnx.measure.bench import compare
 from ngm_onnx.measure.bench.peak import peak_bytes
 from ngm_onnx.measure.bench.timing import Ratio, one_round, typical_ratio
 from ngm_onnx.measure.bench.work import Case, Side, Work
-from ngm_onnx.runtime.runner import Decoding
+from ngm_onnx.runtime.decoding import Decoding
 
 
 @pytest.fixture

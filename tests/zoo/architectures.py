@@ -49,6 +49,12 @@ _QWEN3_5 = {
     },
     "vision_config": _VISION,
 }
+_GEMMA4 = {**_WIDE_HEADS, **_ALTERNATING, "sliding_window": 64, "global_head_dim": 64}
+_SHARING = {
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 
 # name: (model_type, what differs from _COMMON)
 ARCHITECTURES = {
@@ -66,6 +72,11 @@ ARCHITECTURES = {
     "mistral": ("mistral", {**_GROUPED, "sliding_window": WINDOW}),
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 1e4}),  # Optimum drops this cap
     "gemma3": ("gemma3_text", _GEMMA),
+    "gemma4": ("gemma4_unified_text", {**_GEMMA4, "num_global_key_value_heads": 1, "attention_k_eq_v": True}),
+    "gemma4-sharing": (
+        "gemma4_text",
+        _GEMMA4 | _SHARING,
+    ),  # later layers have no cache; each has an embedding
     "phi2": ("phi", {**_MLP, "num_attention_heads": 2, "partial_rotary_factor": 0.5}),
     "phi3": ("phi3", {**_GROUPED, "original_max_position_embeddings": 1024}),
     "phi3-longrope": (
@@ -98,7 +109,7 @@ ARCHITECTURES = {
     "modernbert": ("modernbert", {**_MLP, "local_attention": WINDOW}),  # pre-norm, like a decoder
 }
 
-NEEDS_TRANSFORMERS_5 = {"qwen3.5"}
+NEEDS_TRANSFORMERS_5 = {"qwen3.5", "gemma4", "gemma4-sharing"}
 
 PRETRAINED = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -132,6 +143,9 @@ def save_checkpoint(arch, folder):
         for name, weight in model.named_parameters():
             if arch == "llama-loud" and name.split(".")[-2] in ("embed_tokens", "o_proj", "down_proj"):
                 weight.mul_(500)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 0.9)
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
 

@@ -3,15 +3,22 @@
 import shutil
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 from onnxscript import FLOAT, INT64, script, values
 from onnxscript import opset18 as op
 
 from tests import zoo
+from tests.zoo import genai
+from tests.zoo.architectures import NEEDS_TRANSFORMERS_5
 
 
-def export(arch, folder, cache=True, functions=False):
+def export(arch, folder, **options):
+    (partial(genai.call, _export) if arch in NEEDS_TRANSFORMERS_5 else _export)(arch, folder, **options)
+
+
+def _export(arch, folder, cache=True, functions=False):
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
@@ -33,7 +40,8 @@ def export(arch, folder, cache=True, functions=False):
     decoder = Decoder().eval()
     ids, past = torch.arange(6).reshape(2, 3), []
     if cache:
-        past = list(decoder.model(torch.arange(10).reshape(2, 5)).past_key_values.to_legacy_cache())
+        layers = decoder.model(torch.arange(10).reshape(2, 5)).past_key_values.layers
+        past = [(layer.keys.detach(), layer.values.detach()) for layer in layers if layer.keys is not None]
     mask = torch.ones(2, 8 if cache else 3, dtype=torch.int64)
     new = {0: "batch", 1: "sequence"}
     shapes = [

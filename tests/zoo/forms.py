@@ -2,7 +2,9 @@
 
 from functools import partial
 
-from tests.zoo import dynamo, genai, optimum, web
+from onnxruntime.quantization import QuantType
+
+from tests.zoo import dynamo, genai, optimum, static, vision, web
 
 FORMS = {
     "optimum": optimum.export,
@@ -14,10 +16,27 @@ FORMS = {
     "optimum-o3": partial(optimum.optimize, level="O3"),
     "optimum-int8": optimum.quantize,
     "optimum-merged": optimum.merge,
+    **{
+        f"optimum-fixed{name}": partial(
+            optimum.export, task=task, no_dynamic_axes=True, batch_size=2, sequence_length=static.LENGTH
+        )
+        for name, task in (("", "text-generation-with-past"), ("-nocache", "text-generation"))
+    },
+    **{
+        f"{kind}-{step}": partial(static.fixed_cache, step=step, kind=kind)
+        for kind in ("appended", "scattered")
+        for step in (1, 4)
+    },
+    "qdq": partial(static.quantize, form="QDQ"),
+    "qdq-dedicated": partial(static.quantize, form="QDQ", extra_options={"DedicatedQDQPair": True}),
+    "qoperator": partial(
+        static.quantize, form="QOperator", activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8
+    ),
     "dynamo": dynamo.export,
     "dynamo-functions": partial(dynamo.export, functions=True),
     "dynamo-nocache": partial(dynamo.export, cache=False),
     "transformers-js": web.build,
+    "llava": vision.build,
     "genai-fp32": genai.build,
     "genai-fp16": partial(genai.build, precision="fp16", provider="cuda"),
     "genai-int4": partial(genai.build, precision="int4"),
@@ -27,6 +46,8 @@ FORMS = {
         for precision in ("fp32", "fp16", "int4")
     },
     "genai-dml": partial(genai.build, precision="fp16", provider="dml"),
+    "genai-dml-fp32": partial(genai.build, provider="dml"),
+    "genai-gemma4": genai.build_gemma4,
     "genai-positions": genai.build_with_position_ids,
     "genai-last-logits": partial(genai.build, prune_lm_head=True),
     "genai-embeds": partial(genai.build, exclude_embeds=True),

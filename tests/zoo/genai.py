@@ -3,15 +3,17 @@
 import io
 import json
 import runpy
+import shutil
 import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from tests import zoo
 from tests.worker import Worker
-from tests.zoo.architectures import LAYERS
+from tests.zoo.architectures import ARCHITECTURES, LAYERS
 from tests.zoo.cache import builder_python
 
 
@@ -20,6 +22,37 @@ def build(arch, folder, precision="fp32", provider="cpu", **options):
         arguments = ["-i", zoo.checkpoint(arch), "-o", folder, "-p", precision, "-e", provider, "-c", scratch]
         arguments += ["--extra_options", "hf_token=false", *(f"{k}={v}" for k, v in options.items())]
         call(_run_builder, list(map(str, arguments)))
+
+
+def build_gemma4(arch, folder):
+    """The builder takes only the whole model's checkpoint."""
+    with tempfile.TemporaryDirectory() as scratch:
+        call(_build_gemma4, zoo.checkpoint(arch), Path(scratch), folder)
+
+
+def _build_gemma4(checkpoint, whole, folder):
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(checkpoint, whole, dirs_exist_ok=True)
+    weights = load_file(checkpoint / "model.safetensors")
+    save_file(
+        {k.replace("model.", "model.language_model.", 1): v for k, v in weights.items()},
+        whole / "model.safetensors",
+    )
+    # It also reads some settings in the form that they had before transformers made them per-layer.
+    old_form = {"allow_global_per_layer_attribute_access": True}
+    text = json.loads((checkpoint / "config.json").read_text()) | old_form
+    config = {"model_type": "gemma4_unified", "architectures": ["Gemma4UnifiedForConditionalGeneration"]}
+    (whole / "config.json").write_text(json.dumps(config | old_form | {"text_config": text}))
+    settings = ARCHITECTURES["gemma4"][1]
+    with mock.patch.multiple(
+        transformers.Gemma4UnifiedConfig,
+        create=True,
+        **{name: settings[name] for name in ("global_head_dim", "num_global_key_value_heads")},
+    ):
+        arguments = ["-i", whole, "-o", folder, "-p", "fp32", "-e", "cpu", "-c", whole / "cache"]
+        _run_builder([*map(str, arguments), "--extra_options", "hf_token=false"])
 
 
 def build_with_int8_cache(arch, folder):

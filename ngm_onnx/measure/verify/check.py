@@ -14,6 +14,7 @@ from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.export import SOURCE_KEY
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.finder import well_formed
+from ngm_onnx.decoder.fixed import room_in
 from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import Memory, has_memory
 from ngm_onnx.decoder.naming import LATER_STEPS
@@ -25,6 +26,7 @@ from ngm_onnx.measure.verify.report import Comparison, Verification
 from ngm_onnx.measure.verify.scenarios import LENGTH, PREFILL, ROWS, SCENARIOS, Scenario, Values
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime import providers
+from ngm_onnx.runtime.embedder import Embedder
 from ngm_onnx.runtime.encoder import STATES, Encoder
 from ngm_onnx.runtime.openvino import OpenVinoRunner, import_openvino
 from ngm_onnx.runtime.runner import Runner
@@ -97,6 +99,7 @@ class _Check:
         interface = Interface.of(loaded.graph)
         self._vocabulary = flow.static_dim(interface.logits, -1)
         self._takes_embeddings = interface.takes_embeddings
+        self._room = room_in(files, interface)
         self._encoded = Encoder(files).of_noise() if interface.encoded else {}
         self._memory, self._layers = memory, list(memory.ngm["layers"]) if memory.ngm else []
         self._graph = graph = survey.survey(loaded, memory)
@@ -136,7 +139,7 @@ class _Check:
                 if given:
                     raise
                 self.report.skipped.append(f"the recorded source as a reference: {error}")
-        tokens = self._ids()
+        tokens = ids = self._ids()
         if self._reference:
             (size, width), count = self._reference.table.shape, self._reference.num_layers
             if (count, width) != (
@@ -144,13 +147,15 @@ class _Check:
                 self._graph.width or width,
             ) or size <= tokens.max():
                 self._reject([f"it has {count} layers of width {width}, and {size:,} tokens"])
-            elif self._takes_embeddings:
-                tokens = self._reference.table[tokens]
+        if self._takes_embeddings and self._memory.has_text:
+            tokens = Embedder(self._files)(ids)
+        elif self._takes_embeddings and self._reference and self.is_sound:
+            tokens = self._reference.table[ids]
         elif self._takes_embeddings:
             tokens = (
                 np.random.default_rng(0).normal(0, 0.1, (LENGTH, self._graph.width or 0)).astype(np.float32)
             )
-        self._rows = [tokens[part] for part in ROWS]
+        self._id_rows, self._rows = ([some[part][: self._room] for part in ROWS] for some in (ids, tokens))
         if self._memory.passes:
             self.report.skipped.append(f"what {', '.join(self._memory.passes)} should compute is not known")
 
@@ -292,9 +297,9 @@ class _Check:
         return metrics.largest(*map(metrics.log_softmax, (values[survey.MIXED], np.concatenate(wanted))))
 
     def _spans(self, tokens: int) -> Iterator[tuple[np.ndarray, slice]]:
-        """The rows that make up the first `tokens` values, and where each lies among them."""
+        """The ids of the rows that make up the first `tokens` values, and where each lies among them."""
         bounds = pairwise(np.cumsum([0, *map(len, self._rows)]))
-        return ((row, slice(*at)) for row, at in zip(self._rows, bounds, strict=True) if at[0] < tokens)
+        return ((row, slice(*at)) for row, at in zip(self._id_rows, bounds, strict=True) if at[0] < tokens)
 
     def _run(self, scenario: Scenario, runner: Runner, outputs: Sequence[str]) -> Values:
         return scenario.run(

@@ -34,7 +34,8 @@ class Scenario:
         self, runner: Runner, rows: Sequence[np.ndarray], outputs: Sequence[str], side: str, encoded: Encoded
     ) -> Values:
         """`rows` are ids or embeddings. Prompts are padded on `side`, with a real token."""
-        steps = self.later_steps if runner.layout.tensors else ()
+        fitting = int(np.searchsorted(np.cumsum(self.later_steps), len(rows[0])))
+        steps = self.later_steps[:fitting] if runner.layout.tensors else ()
         rows, later = rows[: self.rows], sum(steps)
         lengths = np.array([len(row) for row in rows])
         width = lengths.max() - later

@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 def table(into: Splice, name: str, array: np.ndarray) -> ir.Value:
-    return matching.table(into, TABLE.format(name), array)
+    return into.exact_table(TABLE.format(name), array)
 
 
 def by_counts(into: Splice, recent: ir.Value, tables: Tables, plan: Plan) -> Source:

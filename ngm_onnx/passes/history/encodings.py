@@ -17,7 +17,7 @@ from ngm_onnx.decoder.finder import Decoder
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.builder import Builder
 from ngm_onnx.passes.history.layers import Slot
-from ngm_onnx.passes.history.places import ByLength, ones_along
+from ngm_onnx.passes.history.places import Step, ones_along
 from ngm_onnx.subgraphs import history, packing
 
 Positions = Callable[[np.ndarray], ir.Value]
@@ -29,8 +29,8 @@ _UNSTATED_VOCABULARY = 2**20
 class Ids:
     """Each id is a cell of digits, at the start of its position's row in the key's first head."""
 
-    def __init__(self, build: Builder, decoder: Decoder, slots: list[Slot]) -> None:
-        self._build, self._slots, self._ids = build, slots, decoder.interface.tokens
+    def __init__(self, build: Builder, decoder: Decoder, slots: list[Slot], ids: ir.Value) -> None:
+        self._build, self._slots, self._ids = build, slots, ids
         self._vocabulary = vocabulary_of(decoder)
         self._size = slots[0].size if slots else history.DIGITS
         self._cell = next(n for n in range(history.DIGITS, self._size + 1) if self._size % n == 0)
@@ -70,9 +70,9 @@ class Ids:
 class PackedIds(Ids):
     """Whole ids, one after the other."""
 
-    def packed_rows(self, places: ByLength) -> tuple[list[ir.Value], ir.Value]:
+    def packed_rows(self, step: Step) -> tuple[list[ir.Value], ir.Value]:
         """In place of `rows`. Also gives the last row to write."""
-        build, key, (start, offset, newest) = self._build, self._slots[0], places.step
+        build, key, (start, offset, newest) = self._build, self._slots[0], step
         new = self._look_up(build.op("Range", 0.0, float(self._vocabulary), 1.0))
         begun = build.call(packing.begun, key.past, start, [np.arange(-key.size, 0.0)])
         columns = np.tile(np.arange(key.size, dtype=np.int32), key.heads)
@@ -89,9 +89,8 @@ class PackedIds(Ids):
 class Embeddings:
     """Consecutive columns of the embedding in each slot. Past the last one they start again, as filler."""
 
-    def __init__(self, build: Builder, decoder: Decoder, slots: list[Slot]) -> None:
+    def __init__(self, build: Builder, decoder: Decoder, slots: list[Slot], tokens: ir.Value) -> None:
         self._build, self._slots, self._width = build, slots, decoder.hidden_size
-        tokens = decoder.interface.tokens
         self.new = build.cast(tokens, flow.dtype_of(tokens), slots[0].dtype) if slots else tokens
 
     def ones(self) -> ir.Value:

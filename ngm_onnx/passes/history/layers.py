@@ -28,16 +28,21 @@ class Slot:
     size: int
 
 
-def declare_layers(decoder: Decoder) -> list[Slot]:
-    """A key and a value for each new layer: one layer for ids, or enough for an embedding."""
+def declare_layers(decoder: Decoder, of_embeddings: bool, added: int) -> list[Slot]:
+    """A key and a value for each new layer: one layer for ids, or enough for an embedding.
+
+    They come after the `added` layers of any other history.
+    """
     interface = decoder.interface
     if not interface.states:
         return []
     _free_the_masks_length(interface)
     like = _model_layer(interface)
     capacity = sum(math.prod(state.row_shape) for state in like)
-    count = math.ceil(decoder.hidden_size / capacity) if interface.takes_embeddings else 1
-    slots = [_slot(state, decoder.first_history_layer + extra) for extra in range(count) for state in like]
+    count = math.ceil(decoder.hidden_size / capacity) if of_embeddings else 1
+    slots = [
+        _slot(state, decoder.first_history_layer + added + extra) for extra in range(count) for state in like
+    ]
     interface.graph.inputs.extend(slot.past for slot in slots if slot.past)
     return slots
 
@@ -57,7 +62,8 @@ def _model_layer(interface: Interface) -> list[State]:
     if not candidates:
         raise NgmError(
             f"the cache cannot hold the history: {interface.states[0].declared.name} is not a key or "
-            "value of shape [batch, heads, positions, size] that Concat or an attention operator extends"
+            "value of shape [batch, heads, positions, size] that Concat, a scatter or an "
+            "attention operator writes"
         )
     key, value = min(reversed(candidates), key=lambda layer: layer[0].window)
     dtype = flow.dtype_of(key.declared)

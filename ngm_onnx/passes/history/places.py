@@ -1,5 +1,7 @@
 """Where a step's tokens, and those before them, lie in the cache."""
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,33 +12,51 @@ from ngm_onnx.subgraphs import history
 _FP32 = ir.DataType.FLOAT
 
 
-class ByLength:
-    """The cache has no gaps, so a token's position is its ordinal."""
-
-    def __init__(self, build: Builder, ones: ir.Value, last: ir.Value) -> None:
-        """`last` is each row's newest position."""
-        self._build = build
-        self.step = start, offset, _ = build.call(history.place_by_length, ones, last)
-        self.ordinal = build.op("Add", start, offset)
+class Places(NamedTuple):
+    build: Builder
+    ordinal: ir.Value
+    """Of each new token."""
+    of_ordinal: ir.Value | None = None
+    """Each ordinal's position. A cache with no gaps needs none, since the two are the same."""
 
     def positions(self, back: np.ndarray) -> ir.Value:
         """[batch, position, len(back)]: where the tokens lie that are so far back from each new one."""
-        return self._build.call(history.earlier, self.ordinal, back)
+        ordinals = self.build.call(history.earlier, self.ordinal, back)
+        if self.of_ordinal is None:
+            return ordinals
+        return self.build.call(history.positions_of, ordinals, self.of_ordinal)
 
 
-class ByMask:
-    """The cache keeps its padding, wherever the mask puts it."""
+class Step(NamedTuple):
+    """In a cache with no gaps."""
 
-    def __init__(self, build: Builder, ones: ir.Value, mask: ir.Value) -> None:
-        self._build = build
-        self.ordinal, self._of_ordinal = build.call(history.place_by_mask, mask, ones)
+    start: ir.Value
+    offset: ir.Value
+    newest: ir.Value
 
-    def positions(self, back: np.ndarray) -> ir.Value:
-        ordinals = self._build.call(history.earlier, self.ordinal, back)
-        return self._build.call(history.positions_of, ordinals, self._of_ordinal)
+    @classmethod
+    def ending_at(cls, build: Builder, ones: ir.Value, last: ir.Value) -> "Step":
+        return cls(*build.call(history.place_by_length, ones, last))
+
+    def places(self, build: Builder) -> Places:
+        return Places(build, build.op("Add", self.start, self.offset))
 
 
-def float_mask(build: Builder, mask: ir.Value) -> ir.Value:
+def by_mask(build: Builder, ones: ir.Value, mask: ir.Value, written_at: ir.Value | None) -> Places:
+    """The cache keeps its padding, wherever the mask puts it. By default the step is at its end."""
+    count, of_ordinal = build.call(history.ordinals, _float_mask(build, mask))
+    if written_at is None:
+        return Places(build, build.call(history.ordinals_at_the_end, count, ones), of_ordinal)
+    return Places(build, build.call(history.ordinals_at, count, written_at), of_ordinal)
+
+
+def as_told(build: Builder, ones: ir.Value, told: ir.Value) -> ir.Value:
+    """`told` has an entry for each row, for each token, or for both."""
+    shape = {"write_indices": [-1, 1], "position_ids": [0, -1]}.get(str(told.name), [1, -1])
+    return build.call(history.place_as_told, ones, build.op("Reshape", told, shape))
+
+
+def _float_mask(build: Builder, mask: ir.Value) -> ir.Value:
     """By a lookup, since not every device can cast from int64."""
     if flow.dtype_of(mask) == ir.DataType.INT64:
         return build.op("Gather", [0.0, 1.0], mask)

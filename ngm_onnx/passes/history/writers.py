@@ -18,6 +18,16 @@ def by_concat(build: Builder, slots: list[Slot], rows: list[ir.Value], has_past:
     return presents
 
 
+def by_scatter(
+    build: Builder, slots: list[Slot], rows: list[ir.Value], positions: ir.Value
+) -> list[ir.Value]:
+    split = by_concat(build, slots, rows, has_past=False)
+    return [
+        build.call(history.written_at, slot.past, new, positions)
+        for slot, new in zip(slots, split, strict=True)
+    ]
+
+
 def by_attention(
     build: Builder, attention: GroupedAttention, slots: list[Slot], rows: list[ir.Value], last: ir.Value
 ) -> list[ir.Value]:

@@ -57,7 +57,7 @@ class TermsPass(SplicePass):
 
 
 def _started(into: Splice, tables: TermTables, strength: ir.Value, logits: ir.Value) -> ir.Value:
-    boost = into.op("Mul", matching.table(into, "terms/starts", tables.starts), strength)
+    boost = into.op("Mul", into.exact_table("terms/starts", tables.starts), strength)
     if not flow.static_dim(into.decoder.interface.logits, -1):
         boost = into.op("Slice", boost, [0], into.op("Gather", into.op("Shape", logits), [2]))
     return into.op("Add", logits, into.cast(boost, ir.DataType.FLOAT, flow.dtype_of(logits)))
@@ -68,7 +68,7 @@ def _continued(
 ) -> ir.Value:
     leaf = matching.search(into, "terms", tables.levels, matching.newest(into, recent, tables.longest_prefix))
     first, last, tokens, boosts = (
-        matching.table(into, f"terms/{name}", getattr(tables, name))
+        into.exact_table(f"terms/{name}", getattr(tables, name))
         for name in ("first", "last", "tokens", "boosts")
     )
     count = np.arange(tables.most_followers, dtype=np.int32)
