@@ -35,7 +35,9 @@ def add_layers(section: dict[str, Any], count: int, extra: int) -> None:
         keys.append(stages[-1])
     for key in keys:
         section[key] += extra * each
-    kinds = next((section[key] for key in _LISTS_OF_KINDS if isinstance(section.get(key), list)), [])
+    kinds: list[Any] = next(
+        (section[key] for key in _LISTS_OF_KINDS if isinstance(section.get(key), list)), []
+    )
     kind = _plainest_attention(kinds)
     like = max((at for at, other in enumerate(kinds[::each]) if other == kind), default=count - 1)
     for new in range(count, count + extra):

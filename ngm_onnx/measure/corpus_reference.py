@@ -76,6 +76,9 @@ def _corpus_boosts(
     state: np.ndarray | None,
 ) -> dict[int, float]:
     recent, p = _recent(tables, ids, 64 if "spelling" in tables else 256), np.maximum(p, 1e-35)
+    said = [*recent.tolist(), *[None] * 64][:64]
+    if "spelling" in tables and any(said[at : at + 3] == said[:3] for at in range(1, 62)):
+        return {}
     if "scorer" in settings:
         scores = network(tables, settings["scorer"], recent, p, state)
     else:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 
 SEPARATOR, WINDOW = 2**24, 16
-_SPELLING = ("starts_word", "letters", "capital", "log_id", "count_in_any_case")
+_SPELLING = ("starts_word", "letters", "capital", "length", "log_id", "as_word_end", "as_fragment")
 
 Evidence = tuple[dict[int, float], float]
 """The known followers' counts, and the context's own."""

@@ -25,7 +25,7 @@ from ngm_onnx.pipeline.recipe import Recipe
 from ngm_onnx.pipeline.spoken import as_spoken
 from ngm_onnx.text.terms import read_terms
 
-_SPELLING_BYTES = 28  # for each id, in an encoder-decoder's further tables
+_SPELLING_BYTES = 36  # for each id, in an encoder-decoder's further tables
 _ALSO_FOR_TERMS = ("strength", "adjustable")
 
 

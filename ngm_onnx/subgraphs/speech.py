@@ -27,6 +27,16 @@ def favoured(present_BS1C: FLOAT, p_BS1C: FLOAT, bar_BS11: FLOAT) -> FLOAT:
 
 
 @script()
+def is_new(recent_BSW: FLOAT, newest_L1: INT32, earlier_LJ: INT32) -> FLOAT:
+    """0 where the newest L tokens have been said before, and also where nothing has been said yet.
+
+    There the memory must rest: it would keep a loop going, or put the corpus's favourite words into silence.
+    """
+    same_BSLJ = op.Gather(recent_BSW, earlier_LJ, axis=2) == op.Gather(recent_BSW, newest_L1, axis=2)
+    return 1.0 - op.ReduceMax(op.ReduceMin(op.Cast(same_BSLJ, to=FLOAT.dtype), [2]), [3])
+
+
+@script()
 def spelling(token_BS1C: INT32, traits_VX: FLOAT) -> FLOAT:
     """[batch, position, trait, token]"""
     return op.Transpose(op.Gather(traits_VX, op.Squeeze(token_BS1C, [2])), perm=[0, 1, 3, 2])

@@ -41,6 +41,10 @@ class Spelling:
     def is_capital(self) -> np.ndarray:
         return np.array([text.strip()[:1].isupper() for text in self._texts])
 
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(text.strip()) for text in self._texts])
+
     def in_any_case(self, counts: np.ndarray) -> np.ndarray:
         """Each id's count, with those of the ids that differ from it only in letter case."""
         totals: dict[str, float] = defaultdict(float)

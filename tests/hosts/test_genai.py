@@ -144,3 +144,8 @@ def test_a_step_does_not_copy_a_shared_buffer(app, folder, tmp_path):
         slots = {"GroupQueryAttention": [(3, 1), (4, 2)], "ScatterND": [(0, 0)]}[node.op_type]
         for past, present in slots:
             assert node.inputs[past].name == node.outputs[present].name.replace("present", "past_key_values")
+
+
+def test_gemma_4_whose_layers_have_caches_of_two_shapes(zoo, tmp_path, app, check):
+    folder = transformed(zoo.model("gemma4", "genai-gemma4"), tmp_path).parent
+    check("gemma4", app(apps.genai_chat, folder, TURNS))

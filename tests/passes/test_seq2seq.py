@@ -9,6 +9,9 @@ import pytest
 
 import ngm_onnx
 from ngm_onnx import NgmError
+from ngm_onnx.corpus.tables import SEPARATOR
+from ngm_onnx.passes.corpus import speech
+from ngm_onnx.text.spelling import Spelling
 from tests import zoo
 from tests.parity import NGM, log_softmax
 from tests.pipeline.test_files import hashes
@@ -155,3 +158,29 @@ def test_export(tmp_path, arch):
     folder = ngm_onnx.export(zoo.checkpoint(arch), tmp_path / "out")
     assert {*GRAPHS, "encoder_model.onnx", "tokenizer.json"} <= {path.name for path in folder.iterdir()}
     assert ngm_onnx.inspect(folder).has_encoder
+
+
+def test_a_corpus_starts_no_transcript_and_keeps_no_loop_going(tmp_path):
+    source = zoo.model("whisper").parent
+    done = transformed(source, tmp_path, ngm=False, terms=None)
+    text = ngm_onnx.Generator(source).chat.tokenize(f" {TEXT}", False)[:4]
+    added = np.abs(
+        heard(done.folder, [*TRANSCRIPT, *text * 3]) - heard(source, [*TRANSCRIPT, *text * 3])
+    ).max(1)
+    assert (added > 0).tolist() == [False] * len(TRANSCRIPT) + [True] * 6 + [False] * 6
+
+
+def test_a_tokens_traits_count_it_in_any_case(tmp_path):
+    tokenizer = ngm_onnx.Generator(source := zoo.model("whisper").parent).chat.tokenizer
+    small, capital, spaced = map(tokenizer.token_to_id, ["a", "A", "Ġa"])
+    tokens = np.array([SEPARATOR, small, capital, spaced, small, SEPARATOR])
+    traits = dict(
+        zip(speech.TRAITS, speech.traits_of(Spelling(source, 600), tokens)[[capital, spaced]].T, strict=True)
+    )
+    counts = {name: (np.exp(traits[name]) - 0.3).round().tolist() for name in ("as_word_end", "as_fragment")}
+    assert counts == {"as_word_end": [2, 0], "as_fragment": [1, 1]}
+    assert [traits[name].tolist() for name in ("starts_word", "capital", "length")] == [
+        [0, 1],
+        [1, 0],
+        [1, 1],
+    ]

@@ -13,12 +13,12 @@ from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes import matching
-from ngm_onnx.passes.corpus import candidates, features, lookup, scorer
+from ngm_onnx.passes.corpus import candidates, features, lookup, scorer, speech
 from ngm_onnx.passes.history.encodings import vocabulary_of
 from ngm_onnx.passes.settings import CorpusWeights, Network, ScorerWeights, checked_strength
 from ngm_onnx.passes.splice import Splice, SplicePass
-from ngm_onnx.subgraphs import speech
 from ngm_onnx.subgraphs.scorer import presence
+from ngm_onnx.subgraphs.speech import conserved
 from ngm_onnx.text.spelling import Spelling
 
 _FP32 = ir.DataType.FLOAT
@@ -118,17 +118,18 @@ class CorpusPass(SplicePass):
         if isinstance(self._weights, CorpusWeights):
             score = scorer.mixture(into, found, self._weights)
         else:
-            seen = features.make(into, found, recent, counts, spelling if self.for_speech else None)
+            traits = speech.traits_of(spelling, self._tables.tokens) if spelling and self.for_speech else None
+            seen = features.make(into, found, recent, counts, traits)
             score = scorer.network(into, seen, self._weights)
         present = into.call(presence, found.counts)
-        if found.bar is not None:
-            present = into.call(speech.favoured, present, found.p, found.bar)
+        if self.for_speech:
+            present = speech.presence(into, found, present, recent)
         if spelling:
             is_text = into.op("Gather", matching.text_table(into, spelling.is_text), found.ids)
             present = into.op("Mul", present, is_text)
         score = into.op("Mul", score, matching.strength(into, self.strength, self.adjustable))
         if self.for_speech:
-            score = into.call(speech.conserved, score, found.p, present, found.tokens)
+            score = into.call(conserved, score, found.p, present, found.tokens)
         ids, boost = (into.op("Squeeze", value, [2]) for value in (found.ids, into.op("Mul", score, present)))
         into.exposed |= {"ids": ids, "presence": present, "p": found.p}
         return matching.boosted(into, logits, ids, boost)

@@ -10,10 +10,10 @@ from ngm_onnx.corpus.tables import MAX_LENGTH, Plan
 from ngm_onnx.passes import matching
 from ngm_onnx.passes.corpus.candidates import Candidates
 from ngm_onnx.passes.corpus.lookup import table
+from ngm_onnx.passes.corpus.speech import TRAITS
 from ngm_onnx.passes.settings import Network
 from ngm_onnx.passes.splice import Splice
 from ngm_onnx.subgraphs import scorer, speech
-from ngm_onnx.text.spelling import Spelling
 
 PLAN = Plan(
     {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4": (4, 4), "6": (6, 6), "long": (8, MAX_LENGTH)},
@@ -28,7 +28,6 @@ _PSEUDOCOUNT = 0.3
 _LEAST_DOUBT = 1e-3
 _SLOTS = PLAN.block + 1 + len(PLAN.orders) * PLAN.followers
 _FAMILIARITY = ("count", "known", "commoner", "rarer")
-_SPELLING = ("starts_word", "letters", "capital", "log_id", "count_in_any_case")
 _WORD_STARTS = 3
 
 
@@ -50,16 +49,16 @@ def names(network: Network) -> tuple[list[str], list[str]]:
     position += [f"recent_{trait}" for trait in _FAMILIARITY] + [f"agreement_{n}" for n in PLAN.orders]
     if network is Network.SPEECH:
         position += [f"word_ends_{n}" for n in PLAN.orders] + [f"word_began_{n}" for n in range(_WORD_STARTS)]
-        return [*candidate, *_SPELLING], position
+        return [*candidate, *TRAITS], position
     return [*candidate, "echoed"], [*position, "echo"] + ["cosine"] * (network is Network.NEIGHBOURS)
 
 
 def make(
-    into: Splice, found: Candidates, recent: ir.Value, counted: np.ndarray, spelling: Spelling | None
+    into: Splice, found: Candidates, recent: ir.Value, counted: np.ndarray, spelling: np.ndarray | None
 ) -> Features:
-    """`counted` has each id's count in the corpus. `spelling` is for speech."""
+    """`counted` has each id's count in the corpus. For speech, `spelling` has its TRAITS."""
     by_counts, *by_neighbours = found.sources
-    own = _of_speech(into, found, recent, counted, spelling) if spelling else _echo(into, found, recent)
+    own = _echo(into, found, recent) if spelling is None else _of_speech(into, found, recent, spelling)
     token_counts, size = table(into, "token_counts", counted), float(counted.sum(dtype=float))
     counts = into.op("Concat", found.counts, into.op("Gather", token_counts, found.ids), axis=2)
     whole = into.op("Max", by_counts.best, max(size, float(MAX_LENGTH)))  # the size, in the right shape
@@ -93,13 +92,8 @@ def _echo(into: Splice, found: Candidates, recent: ir.Value) -> Features:
     return Features(echoed, echo)
 
 
-def _of_speech(
-    into: Splice, found: Candidates, recent: ir.Value, counted: np.ndarray, spelling: Spelling
-) -> Features:
-    """An id is a fair stand-in for how rare a token is in general."""
-    columns = [spelling.starts_word, spelling.is_letters, spelling.is_capital]
-    columns += [np.log(np.arange(len(counted)) + 10), np.log(spelling.in_any_case(counted) + _PSEUDOCOUNT)]
-    traits = table(into, "spelling", np.stack(columns, 1).astype(np.float32))
+def _of_speech(into: Splice, found: Candidates, recent: ir.Value, spelling: np.ndarray) -> Features:
+    traits = table(into, "spelling", spelling)
     starts_word = into.op("Gather", traits, 0, axis=1)
     ends = _over_followers(into, found, into.op("Gather", starts_word, found.ids))
     last = into.op("Cast", matching.newest(into, recent, _WORD_STARTS), to=ir.DataType.INT32)
