@@ -13,6 +13,8 @@ import ngm_onnx
 
 PACKAGE = "onnx_ir"
 """Released after these models were trained. The defaults are fitted on another package."""
+_REPETITIVE = {"onnx_opset", "torch_lib"}
+"""Folders of onnxscript that hold one function for each operator."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ def prepare(data: Path, work: Path) -> dict[str, Domain]:
         "wikitext": (texts("wikitext2-valid.txt"), [wiki[len(wiki) // 2 :]], [wiki[: len(wiki) // 2]]),
         "python": _split(_sources(PACKAGE)),
         "other-python": _split(_sources("onnxscript", "rewriter")),
+        "whole-python": _split(_sources("onnxscript")),
         "clinical": (notes("mts-train.csv"), notes("mts-test.csv"), notes("mts-valid.csv")),
         "earnings": _split(calls),
     }
@@ -66,6 +69,7 @@ def write(path: Path, documents: list[str]) -> Path:
 def _sources(package: str, folder: str = "") -> list[str]:
     root = Path(importlib.util.find_spec(package).origin).parent / folder
     files = sorted(path for path in root.rglob("*.py") if not path.stem.endswith("_test"))
+    files = [path for path in files if not _REPETITIVE.intersection(path.parts)]
     return [path.read_text(encoding="utf-8") for path in files]
 
 

@@ -9,14 +9,16 @@ import shlex
 from pathlib import Path
 
 import pytest
+import soundfile
 
 import ngm_onnx
 from ngm_onnx.cli import main
+from tests.speech import sound
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NEEDS_MORE = re.compile(r"\./run |HuggingFaceTB/|--tasks |--device cuda|\bDATA\b")
+NEEDS_MORE = re.compile(r"\./run |HuggingFaceTB/|openai/|--tasks |--device cuda|\bDATA\b")
 """Marks an example that installs, downloads, or needs a GPU or benchmark data."""
 
 
@@ -35,6 +37,10 @@ def write_texts():
     for name in ("notes.txt", "other-notes.txt", "more-notes.txt", "notes/a.txt"):
         Path(name).write_text(" ".join(rng.choices(" ".join(phrases).split(), k=200)))
     line = json.dumps({"question": phrases[0], "answer": phrases[1]})
+    Path("terms.txt").write_text("apples\nper day")
+    Path("pairs.jsonl").write_text(json.dumps({"source": phrases[2], "target": "A dog ran far away."}))
+    soundfile.write("visit.wav", sound(1), 16_000)
+    Path("clips.jsonl").write_text(f"{json.dumps({'audio': 'visit.wav', 'text': phrases[2]})}\n" * 12)
     Path("train.jsonl.gz").write_bytes(gzip.compress(line.encode()))
 
 
@@ -46,6 +52,9 @@ def test_examples(zoo, tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     zoo.copy("llama", "optimum", "model")
     Path("checkpoint").symlink_to(zoo.checkpoint("llama"))
+    for arch in ("whisper", "t5") * (page.name == "speech.md"):
+        zoo.copy(arch, "optimum", arch)
+    monkeypatch.setattr("ngm_onnx.generation.loop._NEW_TOKENS_OF_SPEECH", 8)
     write_texts()
     if page.name != "README.md":
         ngm_onnx.transform("model")

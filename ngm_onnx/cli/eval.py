@@ -9,9 +9,9 @@ from ngm_onnx.cli.shared import (
     add_audio,
     add_model,
     add_texts,
-    count,
     describe_left_out,
     given,
+    how_many,
     refuse_stray,
     table,
     verb,
@@ -73,8 +73,8 @@ def run(args: argparse.Namespace) -> Reply:
 
 def _speech(args: argparse.Namespace) -> Reply:
     found = ngm_onnx.evaluate_speech(**given(args))
-    rows = [("clips", f"{found.clips:,}, with {count(found.words, 'word')}")]
-    rows += [("left out", f"{count(found.corpus_clips, 'clip')} whose text is in the corpus")] * bool(
+    rows = [("clips", f"{found.clips:,}, with {how_many(found.words, 'word')}")]
+    rows += [("left out", f"{how_many(found.corpus_clips, 'clip')} whose text is in the corpus")] * bool(
         found.corpus_clips
     )
     rows.append(("word errors", _share(found.wer, found.base_wer, found.difference)))

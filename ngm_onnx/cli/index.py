@@ -7,7 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ngm_onnx
-from ngm_onnx.cli.shared import READABLE, Reply, Verbs, add_fields, add_force, command, given, table, verb
+from ngm_onnx.cli.shared import (
+    READABLE,
+    Reply,
+    Verbs,
+    add_fields,
+    add_force,
+    command,
+    given,
+    how_many,
+    table,
+    verb,
+)
 from ngm_onnx.text.files import file_of, suffix_of
 from ngm_onnx.text.skips import by_reason
 
@@ -124,7 +135,9 @@ def _build(args: argparse.Namespace) -> Reply:
     lines = [
         f"wrote {index.path}: {_size(index)}",
         "by suffix:",
-        table(((row["suffix"] or "none", f"{row['files']:,} files", _tokens(row)) for row in suffixes), 2),
+        table(
+            ((row["suffix"] or "none", how_many(row["files"], "file"), _tokens(row)) for row in suffixes), 2
+        ),
         "largest files:",
         table(((_one_line(row["name"]), _tokens(row)) for row in largest), 2),
         *_skips_table(skipped),
@@ -137,13 +150,15 @@ def _add(args: argparse.Namespace) -> Reply:
     skipped: list[str] = []
     change = ngm_onnx.add_to_index(**given(args), skipped=skipped)
     replaced = f" in place of {change.removed:,}" if change.removed else ""
-    summary = f"added {change.added:,} documents{replaced}; {args.index} now has {_size(change.updated)}"
+    summary = (
+        f"added {how_many(change.added, 'document')}{replaced}; {args.index} now has {_size(change.updated)}"
+    )
     return Reply(_changes(change) | _skips(skipped), "\n".join([summary, *_skips_table(skipped)]))
 
 
 def _remove(args: argparse.Namespace) -> Reply:
     change = ngm_onnx.remove_from_index(**given(args))
-    summary = f"removed {change.removed:,} documents; {args.index} now has {_size(change.updated)}"
+    summary = f"removed {how_many(change.removed, 'document')}; {args.index} now has {_size(change.updated)}"
     return Reply(_changes(change), summary)
 
 
@@ -159,7 +174,7 @@ def _changes(change: "Change") -> dict[str, Any]:
 def _size(index: "Index") -> str:
     shards = f" in {index.num_shards:,} shards" if index.num_shards > 1 else ""
     megabytes = index.num_bytes / 1e6
-    return f"{index.num_documents:,} documents, {index.num_tokens:,} tokens, {megabytes:,.1f} MB{shards}"
+    return f"{how_many(index.num_documents, 'document')}, {index.num_tokens:,} tokens, {megabytes:,.1f} MB{shards}"
 
 
 def _skips(skipped: list[str]) -> dict[str, Any]:
@@ -262,7 +277,7 @@ def _search(args: argparse.Namespace) -> Reply:
             "hits": [hit._asdict() for hit in found.hits],
         },
         "\n".join(
-            [f"{found.occurrences:,} occurrences in {found.documents:,} documents"]
+            [f"{how_many(found.occurrences, 'occurrence')} in {how_many(found.documents, 'document')}"]
             + [f"{hit.name} ({hit.occurrences}): {hit.snippet!r}" for hit in found.hits]
             + hints
         ),

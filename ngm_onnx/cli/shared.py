@@ -130,7 +130,7 @@ def command(*words: object) -> str:
     return "python -m ngm_onnx " + shlex.join(map(str, words))
 
 
-def count(number: int, thing: str) -> str:
+def how_many(number: int, thing: str) -> str:
     return f"{number:,} {thing}" + "s" * (number != 1)
 
 
@@ -150,7 +150,7 @@ def describe_memory(memory: "Memory") -> list[tuple[str, str]]:
     if memory.ngm:
         rows.append(("NGM", describe_ngm(memory.ngm)))
     if corpus := memory.corpus:
-        traits = [f"{corpus['tokens']:,} tokens in {count(corpus['documents'], 'document')}"]
+        traits = [f"{corpus['tokens']:,} tokens in {how_many(corpus['documents'], 'document')}"]
         traits += [name for name in ("neighbours", "adjustable") if corpus.get(name)]
         rows.append(("corpus", f"{', '.join(traits)}, strength {corpus.get('strength', 1):g}"))
     if terms := memory.terms:
