@@ -173,8 +173,8 @@ def _changes(change: "Change") -> dict[str, Any]:
 
 def _size(index: "Index") -> str:
     shards = f" in {index.num_shards:,} shards" if index.num_shards > 1 else ""
-    megabytes = index.num_bytes / 1e6
-    return f"{how_many(index.num_documents, 'document')}, {index.num_tokens:,} tokens, {megabytes:,.1f} MB{shards}"
+    documents, megabytes = how_many(index.num_documents, "document"), index.num_bytes / 1e6
+    return f"{documents}, {index.num_tokens:,} tokens, {megabytes:,.1f} MB{shards}"
 
 
 def _skips(skipped: list[str]) -> dict[str, Any]:

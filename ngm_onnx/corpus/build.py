@@ -1,5 +1,6 @@
 """Building an index, and the steps that adding to one shares with that."""
 
+import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -44,7 +45,7 @@ def build_index(
     check_new(Path(output), force, paths)
     reader = Reader(fields, verbatim, [] if skipped is None else skipped)
     with reader.finding(paths) as sources, creating(Path(output), force, paths) as store:
-        manifest = _blank_manifest(store, file, shard_tokens)
+        manifest = replace(_blank_manifest(store, file, shard_tokens), origin=_here_from(Path(output)))
         site = site_of(store, manifest, file)
         shards = shards_from_files(sources, reader, site, tokenizer, cluster)
         publish(store, manifest, site, shards)
@@ -126,6 +127,11 @@ def _merged(run: list[Known], site: Site) -> list[str]:
             batch.names.append(name)
             batch.documents.append(ids.astype(layout.id_type(site.vocab_size)))
     return [build_shard(batch, site)]
+
+
+def _here_from(folder: Path) -> str:
+    here, there = Path.cwd(), folder.resolve()
+    return Path(os.path.relpath(here, there) if here.anchor == there.anchor else here).as_posix()
 
 
 def _blank_manifest(store: Store, tokenizer: Path, shard_tokens: int | None) -> layout.Manifest:

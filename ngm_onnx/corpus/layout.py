@@ -52,6 +52,8 @@ class Manifest:
     """Their names, in reading order."""
     shard_tokens: int = SHARD_TOKENS
     version: int = VERSION
+    origin: str | None = None
+    """The folder in which documents' relative names start, from the index's own; None if it is not known."""
 
     def write(self, path: Path) -> None:
         fields = dataclasses.asdict(self)

@@ -43,16 +43,22 @@ def add_to_index(
     """
     paths, reader = as_paths(paths), Reader(fields, verbatim, [] if skipped is None else skipped)
     check_not_source(Path(index), paths)
+    origin = _origin(before := Index(index))
+    if origin != Path.cwd() or before.manifest.origin is None:  # a relative name might mean another file
+        paths = [path.absolute() for path in paths]
     with reader.finding(paths) as sources, existing(Path(index)) as store:
         old = Index(index)
         if tokenizer is not None:
             old.check_tokenizer(tokenizer)
+        again = _Names((str(source.path) for source in sources), Path.cwd(), origin)
+        if old.manifest.origin is None:
+            _check_no_namesake(old, again)
         site = site_of(store, old.manifest, old.tokenizer_file)
         new = shards_from_files(sources, reader, site, tokenizer, cluster)
         added = sum(Shard.open(layout.shard_path(site.folder, name)).facts.num_documents for name in new)
         if not added:
             raise NgmError("there is no text to add")
-        kept, removed = _without(old, _Names(str(source.path) for source in sources).cover, site)
+        kept, removed = _without(old, again.cover, site)
         publish(store, old.manifest, site, kept + new)
         return Change(Index(index), added, removed)
 
@@ -61,7 +67,8 @@ def remove_from_index(index: StrPath, names: StrPath | Iterable[StrPath]) -> Cha
     """Take out documents by their names, or all those of a file or a folder, which need no longer exist."""
     wanted = [os.fspath(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
     with existing(Path(index)) as store:
-        old, chosen = Index(index), _Names(wanted)
+        old = Index(index)
+        chosen = _as_listed_unless_here(old, wanted)
         store.tidy(old.manifest)  # a removal that was killed may have left the text, though not its name
         tokens_left = sum(entry.num_tokens for entry in old.entries() if not chosen.cover(entry.name))
         if unknown := chosen.unused():
@@ -72,6 +79,33 @@ def remove_from_index(index: StrPath, names: StrPath | Iterable[StrPath]) -> Cha
         kept, removed = _without(old, chosen.cover, site)
         publish(store, old.manifest, site, kept)
         return Change(Index(index), 0, removed)
+
+
+def _origin(index: Index) -> Path:
+    """Where its relative names start. If it does not say, the current folder is the best guess."""
+    origin = index.manifest.origin
+    return Path.cwd() if origin is None else Path(os.path.normpath(index.path.resolve() / origin))
+
+
+def _check_no_namesake(index: Index, added: "_Names") -> None:
+    for entry in index.entries():
+        if added.cover(entry.name) and not Path(entry.name).is_absolute():
+            raise NgmError(
+                f"{index.path} holds a {file_of(entry.name)}, and does not record from which folder; "
+                "if it is this file, `index remove` it first, and if not, add it from another folder"
+            )
+
+
+def _as_listed_unless_here(index: Index, names: list[str]) -> "_Names":
+    """A name is a path from the current folder if the index holds that, and otherwise as `list` shows it."""
+    origin = _origin(index)
+    if origin != Path.cwd():
+        here = _Names(names, Path.cwd(), origin)
+        for entry in index.entries():
+            here.cover(entry.name)
+        as_listed = set(here.unused())
+        names = [name if name in as_listed else os.fspath(Path(name).absolute()) for name in names]
+    return _Names(names, origin, origin)
 
 
 def _without(index: Index, goes: Callable[[str], bool], site: Site) -> tuple[list[str], int]:
@@ -88,16 +122,16 @@ def _without(index: Index, goes: Callable[[str], bool], site: Site) -> tuple[lis
 
 
 class _Names:
-    """Names of documents, files or folders. Two spellings of a path are the same from the current folder."""
+    """Names of documents, files or folders. They start in `start`, and the index's own in `origin`."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._here = os.fspath(Path.cwd())
-        self._by_path = {self._absolute(name): name for name in names}
+    def __init__(self, names: Iterable[str], start: Path, origin: Path) -> None:
+        self._origin = os.fspath(origin)
+        self._by_path = {_absolute(name, os.fspath(start)): name for name in names}
         self._used: set[str] = set()
         self._holding = functools.lru_cache(maxsize=1)(self._paths_that_hold)  # a file's records lie together
 
     def cover(self, document: str) -> bool:
-        path = self._absolute(document)
+        path = _absolute(document, self._origin)
         found = self._holding(file_of(path)) | ({path} & self._by_path.keys())
         self._used |= found
         return bool(found)
@@ -109,5 +143,6 @@ class _Names:
     def _paths_that_hold(self, file: str) -> set[str]:
         return {path for path in (file, *map(str, Path(file).parents)) if path in self._by_path}
 
-    def _absolute(self, name: str) -> str:
-        return name and os.path.normpath(os.path.join(self._here, name))  # noqa: PTH118  (far quicker)
+
+def _absolute(name: str, start: str) -> str:
+    return name and os.path.normpath(os.path.join(start, name))  # noqa: PTH118  (far quicker)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,9 @@ class ModelFiles:
             raise NgmError(f"{model} does not exist")
         graph = _graph_in(path, any_precision) if path.is_dir() else path
         for folder in graph.parents[:_DEEPEST]:
-            if _named_for_genai(folder, "decoder") == graph:
-                return cls(graph, folder)
+            with suppress(NgmError):  # a config that cannot be read is refused only if it is the model's
+                if _named_for_genai(folder, "decoder") == graph:
+                    return cls(graph, folder)
         nested = graph.parent.name == "onnx" and not (graph.parent / "config.json").exists()
         has_root = nested and (graph.parent.parent / "config.json").exists()
         return cls(graph, graph.parent.parent if has_root else graph.parent)

@@ -9,7 +9,9 @@ FIRST_STEP, LATER_STEPS, ENCODER = "decoder_model", "decoder_with_past_model", "
 DECODERS = (WHOLE, MERGED, FIRST_STEP, LATER_STEPS)
 """The one that a folder stands for comes first."""
 
-_PRECISION = re.compile(r"(_(fp16|u?int8|bnb4|q\d(f16)?|quantized|optimized))*$")
+_HALVES = re.compile(f"({MERGED}|{FIRST_STEP}|{LATER_STEPS}|{ENCODER})(?![a-z0-9])")
+# Any name that starts like a half is one. A whole model's is too plain for that: model_old may be another.
+_PRECISION = re.compile(r"(_(b?fp?\d+|q?u?int\d+|bnb4|q\d(f16)?|O\d|avx\w+|arm64|quantized|optimized))*$")
 
 
 class Name(NamedTuple):
@@ -19,7 +21,7 @@ class Name(NamedTuple):
 
     @classmethod
     def of(cls, graph: Path) -> "Name":
-        part = _PRECISION.sub("", graph.stem, count=1)
+        part = half[0] if (half := _HALVES.match(graph.stem)) else _PRECISION.sub("", graph.stem, count=1)
         return cls(part, graph.stem.removeprefix(part))
 
     @property

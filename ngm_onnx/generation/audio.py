@@ -1,5 +1,6 @@
 """A sound file, in the pieces that a speech model takes."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ _PAUSE_SECONDS = 0.2
 
 def windows(path: Path) -> Iterator[np.ndarray]:
     """Mono samples at RATE. A longer sound is cut at the quietest moment towards each window's end."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113  (Path's raises on a long name)
         raise NgmError(f"there is no audio file {path}")
     unreadable = refusing(f"cannot read {path} as WAV, FLAC, MP3 or Ogg", soundfile.SoundFileError)
     with unreadable, path.open("rb") as raw, soundfile.SoundFile(raw) as file:

@@ -18,7 +18,7 @@ from ngm_onnx.text.conversion import source_tokenizer
 from ngm_onnx.text.spelling import Spelling
 
 _ENGLISH_ONLY_VOCABULARY = 51_864  # such a Whisper is told neither a language nor a task
-_LONGEST_SOURCE = 8192
+_LONGEST_SOURCE = 4096  # for a model that states no limit, whose attention still grows with the square
 
 
 class Task(NamedTuple):
@@ -44,7 +44,7 @@ class Reader:
                 yield (task := self.transcription(encoded, language))
                 language = task.language
         else:
-            features = self._source_ids(source) if self.encoder.takes_text else self._pixels(source)
+            features = self.source_ids(source)[None] if self.encoder.takes_text else self._pixels(source)
             yield Task(self.encoder(features), self._first_ids())
 
     def listen(self, path: Path) -> Iterator[Encoded]:
@@ -111,14 +111,17 @@ class Reader:
             raise NgmError(f"no config in {self._folder} has a decoder_start_token_id")
         return [id_ for id_ in (start, self._settings.get("forced_bos_token_id")) if id_ is not None]
 
-    def _source_ids(self, source: Any) -> np.ndarray:
+    def source_ids(self, source: Any, *, cut: bool = False) -> np.ndarray:
+        """With `cut`, a source that is too long loses its end, but for its last token."""
         if isinstance(source, str):
             own = source_tokenizer(self._folder)
             source = own.encode(source).ids if own else self._chat.tokenize(source, add_special_tokens=True)
         limit = self._settings.get("max_position_embeddings") or _LONGEST_SOURCE
+        if cut and len(source) > limit:
+            source = [*source[: limit - 1], source[-1]]
         if not 0 < len(source) <= limit:
             raise NgmError(f"the source has {len(source):,} tokens, and the model takes from 1 to {limit:,}")
-        return np.array([source])
+        return np.array(source)
 
     def _pixels(self, source: Any) -> np.ndarray:
         with naming_extras():

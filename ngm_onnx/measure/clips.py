@@ -1,6 +1,7 @@
 """A manifest of sounds with their transcripts, and the word errors in other transcripts of them."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from ngm_onnx.corpus.overlap import SHORTEST_DOCUMENT, Overlap
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath, read_config
 from ngm_onnx.text.files import read_lines
+from ngm_onnx.text.terms import needs_no_space
 
 _WRITTEN_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my", "km")
 
@@ -32,12 +34,11 @@ def read_manifest(manifest: StrPath) -> list[Clip]:
                 record = {name.lower(): value for name, value in json.loads(line).items()}
                 clips.append(clip := Clip(path.parent / record["audio"], " ".join(record["text"].split())))
                 clip.text.encode()
-                is_there = clip.audio.is_file()
-            except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
+            except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
                 raise NgmError(
                     f'{path}, line {number}: not like {{"audio": "a.wav", "text": "Hi."}}'
                 ) from error
-            if not is_there:
+            if not os.path.isfile(clip.audio):  # noqa: PTH113  (Path's raises on a long name)
                 raise NgmError(f"{path}, line {number}: there is no audio file {clip.audio}")
     return clips
 
@@ -47,7 +48,7 @@ def new_clips(clips: list[Clip], corpora: Sequence[Overlap], least: int) -> list
     new = [
         clip
         for clip in clips
-        if len(clip.text.split()) < SHORTEST_DOCUMENT or not any(c.holds(f" {clip.text}") for c in corpora)
+        if _count_words(clip.text) < SHORTEST_DOCUMENT or not any(c.holds(f" {clip.text}") for c in corpora)
     ]
     if len(new) < least:
         held = f", once the {len(clips) - len(new)} whose text is in the corpus are left out" * (new != clips)
@@ -99,6 +100,10 @@ class Words:
             )
             words += other if chunk.type == "equal" else own
         return "".join(f" {word}" for word in words)
+
+
+def _count_words(text: str) -> int:
+    return len(text.split()) + sum(map(needs_no_space, text))
 
 
 def _aligned(right: list[str], heard: list[str]) -> jiwer.WordOutput:

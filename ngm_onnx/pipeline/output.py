@@ -27,11 +27,17 @@ class Output:
     def __init__(self, source: ModelFiles, interface: Interface, more_layers: int, staged: Path) -> None:
         self._source, self._staged = source, staged
         self._configs = with_more_layers(source, more_layers) if more_layers else {}
-        self._others, takes_embeddings = side_files(source), interface.takes_embeddings
-        for other in companion_graphs(
-            source, has_encoder=bool(interface.encoded), takes_embeddings=takes_embeddings
-        ):
-            self._others |= {other.graph, *other.data_files(other.load())}
+        self._others = side_files(source)
+        self.unreadable: dict[str, str] = {}
+        """Encoders in other precisions that are left out, and why."""
+        has_encoder, takes_embeddings = bool(interface.encoded), interface.takes_embeddings
+        for other in companion_graphs(source, has_encoder=has_encoder, takes_embeddings=takes_embeddings):
+            try:
+                self._others |= {other.graph, *other.data_files(other.load())}
+            except NgmError as error:
+                if other not in source.encoders()[1:]:
+                    raise
+                self.unreadable[other.graph.name] = str(error)
         self._copied: set[Path] = set()
         self._new_data: dict[str, list[str]] = {}
         for path in self._others:

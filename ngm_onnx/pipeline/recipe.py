@@ -27,10 +27,10 @@ class Recipe:
     corpus: ScorerWeights | CorpusWeights | None = None
 
     @classmethod
-    def of(cls, memory: Memory) -> "Recipe":
-        """The one that made a transformed model. Weights that were the defaults are left to the defaults."""
+    def of(cls, memory: Memory, *, exactly: bool = False) -> "Recipe":
+        """The one that made a transformed model. Unless `exactly`, default weights become today's."""
         corpus = memory.corpus or {}
-        if corpus.get("default_weights", corpus.get("weights") == asdict(CorpusWeights())):
+        if not exactly and corpus.get("default_weights", corpus.get("weights") == asdict(CorpusWeights())):
             corpus = {}
         tables = {"ngm": memory.ngm or False, "corpus": corpus.get("weights"), "scorer": corpus.get("scorer")}
         return cls._from_toml({name: table for name, table in tables.items() if table is not None})

@@ -77,7 +77,7 @@ class Request:
     def passes(self, files: ModelFiles, model: ir.Model, output: Path, temporary: ExitStack) -> Passes:
         """What the model has, and is not given anew, is kept."""
         earlier = Memory.of(model) if self.has_text else None
-        recipe = self.recipe or (Recipe.of(earlier) if earlier else Recipe())
+        recipe = self.recipe or (Recipe.of(earlier, exactly=not self.sources) if earlier else Recipe())
         options = _kept_options(earlier, recipe) | self.options
         ngm = corpus = terms = None
         if self.ngm and (recipe.ngm or self.overrides):

@@ -41,7 +41,7 @@ class Transformed:
     tables: Path | None
     """The data file that holds the corpus and the terms."""
     other_graphs: dict[str, str | None]
-    """The decoder's other forms, by name: None for one that is transformed too, or else why it is not."""
+    """The model's other graphs, by name: None for one that is transformed too, or else why it is not."""
     why_no_ngm: str | None
     """If NGM was left out for want of a place."""
     takes: str
@@ -119,16 +119,21 @@ def _write(main: Graph, others: list[ModelFiles], ours: Passes, folder: Path, st
     tables = output.add_graph(files, main.model, main.removed)
     outcomes: dict[str, str | None] = {}
     for other in others:
+        if other.graph.name in outcomes:
+            continue
+        partner = other.partner()
+        halves = [other, partner] if partner in others else [other]  # neither is of use alone
         try:
-            graph = main.alike(other)
+            graphs, problem = [main.alike(half) for half in filter(None, halves)], None
         except NgmError as error:
-            if other.partner() is not None:  # neither half is of use alone
+            if partner == files:
                 raise NgmError(f"{other.graph.name}: {error}") from error
-            outcomes[other.graph.name] = str(error)
-        else:
-            output.add_graph(other, graph.model, graph.removed)
-            outcomes[other.graph.name] = None
+            graphs, problem = [], str(error)
+        for graph in graphs:
+            output.add_graph(graph.files, graph.model, graph.removed)
+        outcomes |= {half.graph.name: problem for half in filter(None, halves)}
     output.finish({NAMES_FILE: names_record(ours.corpus.index)} if ours.corpus else {})
+    outcomes |= output.unreadable
     switched_off = bool(main.request.sources and not ours.corpus) or bool(
         main.request.terms and not ours.terms
     )

@@ -9,6 +9,8 @@ from ngm_onnx.text.files import read_lines
 MAX_TERMS = 20_000
 MAX_CHARACTERS = 200
 
+_WRITTEN_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+
 
 def read_terms(path: Path) -> list[str]:
     """One to a line. Blank lines, repeats and the order make no difference, nor letter case unless mixed."""
@@ -21,7 +23,7 @@ def read_terms(path: Path) -> list[str]:
                 "line, and running text with --corpus"
             )
         if term:
-            terms.add(term.lower() if term in _plain_cases(term) else term)
+            terms.add(term.lower() if term in _plain_cases(term.lower()) else term)
         if len(terms) > MAX_TERMS:
             raise NgmError(f"{path} has over {MAX_TERMS:,} terms")
     if not terms:
@@ -32,6 +34,11 @@ def read_terms(path: Path) -> list[str]:
 def spellings(term: str) -> set[str]:
     """As it stands, as in iPhone, and in each plain letter case."""
     return {term, *_plain_cases(term)}
+
+
+def needs_no_space(character: str) -> bool:
+    """Whether its script has none between words."""
+    return unicodedata.name(character, "").startswith(_WRITTEN_WITHOUT_SPACES)
 
 
 def _plain_cases(term: str) -> tuple[str, ...]:

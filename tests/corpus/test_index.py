@@ -199,7 +199,7 @@ def test_the_verbs(tmp_path, word_tokenizer, capsys):
     ]
     assert built["largest"][0] == {"name": str(texts / "a.jsonl"), "num_tokens": 7}
     assert built["skipped_by_reason"] == {"not text": built["skipped"]}
-    assert all(words in text for words in ("11 tokens", ".jsonl  1 files  7 tokens", "not text  1"))
+    assert all(words in text for words in ("11 tokens", ".jsonl  1 file  7 tokens", "not text  1"))
 
     text, listed = run("list", index)
     names = [f"{texts / 'a.jsonl'}:1", f"{texts / 'a.jsonl'}:2", str(texts / "b.txt")]

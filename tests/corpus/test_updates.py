@@ -176,3 +176,27 @@ def test_conversations_are_added_through_a_chat_template_or_not_at_all(build, wo
     with pytest.raises(NgmError, match="another tokenizer"):
         add_to_index("index", "chat.jsonl", tokenizer=word_tokenizer(5))
     assert add_to_index("index", "chat.jsonl", tokenizer="words 100").updated.count([98, 1, 99]) == 1
+
+
+def test_a_name_means_one_file_from_whichever_folder(zoo, tmp_path, monkeypatch):
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "README.md").write_text(f"about {name}")
+    path, model = tmp_path / "index", zoo.checkpoint("llama")
+
+    def texts():
+        index = ngm_onnx.Index(path)
+        return [index.decode(ids) for _, ids in index.each_document()]
+
+    monkeypatch.chdir(tmp_path / "one")
+    ngm_onnx.build_index("README.md", model, path)
+    monkeypatch.chdir(tmp_path / "two")
+    for name in ("README.md", "../one/README.md", "README.md"):
+        ngm_onnx.add_to_index(path, name)
+    assert texts() == ["about one", "about two"]
+    ngm_onnx.remove_from_index(path, "README.md")
+    assert texts() == ["about one"]
+
+    ngm_onnx.build_index_from_ids([("README.md", [5, 6])], model, path, force=True)  # it has no origin
+    with pytest.raises(ngm_onnx.NgmError, match="does not record from which folder"):
+        ngm_onnx.add_to_index(path, "README.md")

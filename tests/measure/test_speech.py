@@ -225,3 +225,27 @@ def test_the_perplexity_of_targets_is_that_of_transformers(tmp_path):
     assert found.perplexity < 0.8 * found.base_perplexity
     with pytest.raises(NgmError, match="SOURCE,TARGET"):
         ngm_onnx.evaluate(model, path, fields=["out"])
+
+
+def test_a_long_source_is_cut_and_a_plain_text_is_refused(tmp_path):
+    (path := tmp_path / "pairs.jsonl").write_text(
+        json.dumps({"source": TEXT * 30, "target": "he is at home"})
+    )
+    assert ngm_onnx.evaluate(zoo.model("bart").parent, path).tokens > 5
+    assert ngm_onnx.evaluate(zoo.model("t5").parent, [path], window=2).tokens == 1
+    (tmp_path / "a.txt").write_text(TEXT)
+    with pytest.raises(NgmError, match="judged on records"):
+        ngm_onnx.evaluate(zoo.model("t5").parent, tmp_path / "a.txt")
+
+
+def test_clips_with_no_words_or_in_the_corpus_are_not_judged(tmp_path):
+    with pytest.raises(NgmError, match="no words"):
+        ngm_onnx.evaluate_speech(
+            zoo.model("whisper").parent, write_manifest(tmp_path, ["um", "[noise]"]), language="en"
+        )
+    texts = ["患者每天服用两次二甲双胍", "今天上午血压已经恢复正常"]
+    (tmp_path / "corpus.txt").write_text("\n".join(texts), encoding="utf-8")
+    with pytest.raises(NgmError, match="once the 2 whose text is in the corpus"):
+        ngm_onnx.evaluate_speech(
+            transformed(zoo.model("whisper").parent, tmp_path).folder, write_manifest(tmp_path, texts)
+        )

@@ -184,3 +184,15 @@ def test_a_tokens_traits_count_it_in_any_case(tmp_path):
         [1, 0],
         [1, 1],
     ]
+
+
+def test_any_suffix_and_precisions_that_were_never_downloaded(tmp_path):
+    source = zoo.copy("t5", "optimum", tmp_path / "t5").parent
+    for graph in list(source.glob("*.onnx")):
+        graph.with_stem(f"{graph.stem}_q4").write_text("version https://git-lfs.github.com/spec/v1")
+        graph.rename(graph.with_stem(f"{graph.stem}_int4-v2"))
+    done = transformed(source, tmp_path)
+    made = {path.name for path in done.folder.glob("*.onnx")}
+    assert made == {path.name for path in source.glob("*_int4-v2.onnx")} and len(made) == 4
+    assert sum("Git LFS pointer" in str(problem) for problem in done.other_graphs.values()) == 4
+    assert ngm_onnx.verify(done.folder, runtimes=["cpu"]).passed

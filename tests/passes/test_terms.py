@@ -101,3 +101,9 @@ def test_the_tree_leads_to_every_prefix_that_a_text_ends_in(boosts, text):
     found[tables.tokens[entries]] += tables.boosts[entries]
     ends = [boosts.get(tuple(text[start:]), {}) for start in range(len(text) + 1)]
     assert found.tolist() == [max(after.get(token, 0) for after in ends) for token in range(5)]
+
+
+@pytest.mark.parametrize("term", ["İzmir", "STRAßE", "iPhone", "WARFARIN", "New York"])
+def test_a_term_keeps_its_own_spelling(tmp_path, term):
+    (path := tmp_path / "terms.txt").write_text(term, encoding="utf-8")
+    assert term in reading.spellings(*reading.read_terms(path))

@@ -105,3 +105,11 @@ def test_every_precision_is_transformed_or_named_with_the_reason(tmp_path, capsy
     assert main(["transform", str(graphs.parent)]) == 0
     said = capsys.readouterr().out
     assert "also transformed  model_q4.onnx" in said and "model_int8.onnx: a quantised cache" in said
+
+
+def test_files_of_other_models_nearby_do_no_harm(tmp_path):
+    graph = zoo.copy("llama", "optimum", tmp_path / "models/llama")
+    (tmp_path / "genai_config.json").write_text("")
+    shutil.copy(zoo.model("t5").with_name("encoder_model.onnx"), graph.parent)
+    (tmp_path / "a.txt").write_text(speech.TEXT)
+    assert ngm_onnx.evaluate(graph, tmp_path / "a.txt").perplexity > 1

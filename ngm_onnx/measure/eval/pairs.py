@@ -16,7 +16,9 @@ from ngm_onnx.measure.windows import Sample, Texts, check_limits
 from ngm_onnx.progress import progress
 from ngm_onnx.runtime.runner import Runner
 from ngm_onnx.text.chat import Chat
-from ngm_onnx.text.documents import read_documents
+from ngm_onnx.text.documents import as_paths, read_documents
+from ngm_onnx.text.files import suffix_of
+from ngm_onnx.text.records import SUFFIXES
 from ngm_onnx.text.tokens import encode
 
 _USUAL_FIELDS = ("source", "target")
@@ -43,12 +45,16 @@ class Pairs(Sample):
         """Random records, of at most `max_tokens` in all (0: any). A target is cut to one window."""
         check_limits(window, max_tokens, seed)
         files = ModelFiles.find(model)
-        chat, window = Chat(files.folder), min(window, (context_length(files) or window) - 1)
+        chat, window = Chat(files.folder), min(window, (context_length(files) or window + 1) - 1)
         if source_kind(files) != "text":
             raise NgmError("this model's source is no text; a speech model is judged with --audio")
         if len(fields := fields or _USUAL_FIELDS) != 2:
             raise NgmError(
                 "an encoder-decoder is judged on records: name two fields, as --field SOURCE,TARGET"
+            )
+        if any(path.is_file() and suffix_of(path) not in SUFFIXES for path in as_paths(texts)):
+            raise NgmError(
+                "an encoder-decoder is judged on records, as in JSON Lines, with a source and a target"
             )
         sources, targets = (dict(read_documents(texts, [field])) for field in fields)
         pairs, left_out = [], 0
@@ -79,7 +85,7 @@ class Pairs(Sample):
         for source, window in progress(
             label, zip(self.sources, self.windows, strict=True), total=len(self.sources)
         ):
-            (task,) = reader.tasks(source)
+            (task,) = reader.tasks(reader.source_ids(source, cut=True))
             ids = np.array([[*task.ids, *window[1:-1]]])
             logits = runner.start(ids.size, encoded=task.encoded).step(ids, keep=len(window) - 1)
             parts.append(score_logits(logits[0], window[1:]))

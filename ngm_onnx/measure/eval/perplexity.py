@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ngm_onnx.decoder.files import ModelFiles
+from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.measure.eval.corpora import corpora_in
@@ -65,7 +66,7 @@ def evaluate(
     An encoder-decoder takes records, whose two `fields` are the source and the target.
     """
     load_model, *load_base = loaders(model, base, device)
-    draw = Pairs.sample if ModelFiles.find(model).encoders() else sample_windows
+    draw = Pairs.sample if Interface.of(ModelFiles.find(model).load().graph).encoded else sample_windows
     with corpora_in(model, base) as corpora:
         sample = draw(model, texts, fields, window=window, max_tokens=max_tokens, seed=seed, corpora=corpora)
     windows, targets = sample.windows, np.concatenate([ids[1:] for ids in sample.windows])

@@ -53,8 +53,6 @@ def evaluate_speech(
     with corpora_in(model, base) as corpora:
         clips = new_clips(all_clips, corpora, least=2)
     files, said = ModelFiles.find(model), [clip.text for clip in clips]
-    if not any(map(str.isalnum, "".join(said))):
-        raise NgmError(f"{audio} has no words in its texts, so there is no rate of errors")
     listed = listed or ((Memory.of(files.load()) or Memory(0)).terms or {}).get("terms", [])
     sides = [Generator(load()) for load in loaders(model, base, device)]
     listeners = [Listener(some, language) for some in ([sides] if base is None else [sides[:1], sides[1:]])]
@@ -64,6 +62,8 @@ def evaluate_speech(
         words.errors(said, [""] * len(said)),
         words.terms_missed(listed, said, [""] * len(said)),
     )
+    if not lengths.any():
+        raise NgmError(f"{audio} has no words in its texts, so there is no rate of errors")
     errors, *base_errors = (words.errors(said, texts) for texts in heard)
     missed, *base_missed = (words.terms_missed(listed, said, texts) for texts in heard)
     found = SpeechEvaluation(

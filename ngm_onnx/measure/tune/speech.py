@@ -70,6 +70,8 @@ def tune_speech(
     device: str = "cpu",
 ) -> SpeechTuning:
     """Fit the corpus's weights to the clips of a manifest, and write a recipe to `output`."""
+    if seed < 0:
+        raise NgmError("the seed must be 0 or more")
     check_file(output, force=force, sources=as_paths([audio, *as_paths(corpus)]))
     all_clips, folder = read_manifest(audio), ModelFiles.find(model).folder
     base = Generator(Runner(model, device, remove_memory))

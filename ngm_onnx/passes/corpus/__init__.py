@@ -57,7 +57,9 @@ class CorpusPass(SplicePass):
 
     def __post_init__(self) -> None:
         self.strength = checked_strength(self.strength)
-        usual = Network.SPEECH if self.hears else Network.NEIGHBOURS if self.keys else Network.COUNTS
+        self._usual = usual = (
+            Network.SPEECH if self.hears else Network.NEIGHBOURS if self.keys else Network.COUNTS
+        )
         self._weights = self.weights or scorer.default_weights(usual)
         check_neighbours(self._weights, self.keys is not None)
         self._plan = scorer.plan_for(self._weights)
@@ -99,7 +101,7 @@ class CorpusPass(SplicePass):
                 "strength": self.strength,
                 "adjustable": self.adjustable,
                 "pruned_to": self.pruned_to,
-                "default_weights": self.weights is None,
+                "default_weights": self._weights == scorer.default_weights(self._usual),
                 "weights" if isinstance(self._weights, CorpusWeights) else "scorer": asdict(self._weights),
             }
 

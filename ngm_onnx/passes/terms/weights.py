@@ -6,7 +6,6 @@ of its own: little speaks for the term yet, and the token may start many other w
 
 import json
 import math
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -17,7 +16,7 @@ from ngm_onnx.corpus.terms import Prefix
 from ngm_onnx.folders import StrPath
 from ngm_onnx.text.phrases import encode_inside
 from ngm_onnx.text.spelling import marks_of
-from ngm_onnx.text.terms import spellings
+from ngm_onnx.text.terms import needs_no_space, spellings
 from ngm_onnx.text.tokens import Tokenizer, load_tokenizer
 
 Features = dict[str, float]
@@ -27,7 +26,6 @@ Step = tuple[Prefix, int]
 _FITTED_TERMS = 1000
 """A longer list is taken to be said no more often, in all, than one of this length."""
 _LEAST = 0.1
-_WRITTEN_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
 def default_weights() -> Features:
@@ -76,11 +74,10 @@ def boosts(steps: Mapping[Step, Features], weights: Features) -> dict[Prefix, di
 def _ways_to_write(term: str, tokenizer: Tokenizer) -> Iterator[tuple[str, Prefix, int]]:
     """Each spelling, its ids, and the first of them to boost. With no space before it, as after a bracket,
     a term is only gone on with: its first token could stand inside any word."""
-    needs_no_space = unicodedata.name(term[0], "").startswith(_WRITTEN_WITHOUT_SPACES)
     for text in sorted(spellings(term)):
         spaced = tuple(encode_inside(tokenizer, f" {text}"))
         yield text, spaced, int(not tokenizer.decode(spaced[:1]).strip())  # a space alone starts nothing
-        yield text, tuple(encode_inside(tokenizer, text)), int(not needs_no_space)
+        yield text, tuple(encode_inside(tokenizer, text)), int(not needs_no_space(term[0]))
 
 
 def _rarity(token: int) -> float:

@@ -1,7 +1,8 @@
-"""What release 0.1.0 stored opens, and means what it meant.
+"""What earlier releases stored opens, and means what it meant.
 
 `format1/` was written by commit 460aff9, and must never be made again: a two-layer Llama with random
 weights and both memories, in two forms; its index and recipe; and the logits that it gave then.
+`format2/` is that Llama as commit 1553e7d transformed it, with the default scorer, and its logits then.
 """
 
 import shutil
@@ -74,3 +75,22 @@ def test_the_recipe_and_the_index_still_make_that_model(model, tmp_path):
         config.write_text(config.read_text().replace('"num_hidden_layers": 3', '"num_hidden_layers": 2'))
     done = ngm_onnx.transform(model, tmp_path / "out", corpus=STORED / "index", recipe=STORED / "recipe.toml")
     assert_parity(log_softmax(Driver(done.model).logits([IDS])[0], axis=-1), WANTED)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_terms_go_into_an_old_model_and_leave_its_memories_as_they_were(tmp_path, version):
+    stored = STORED.with_name(f"format{version}")
+    shutil.copy(
+        STORED / "index/tokenizer.json", model := shutil.copytree(stored / "optimum", tmp_path / "model")
+    )
+    then = log_softmax(np.load(stored / "logits.npz")["with_memory"], axis=-1), WANTED[1]
+    assert ngm_onnx.verify(model, runtimes=["cpu"]).failures == []
+    (tmp_path / "terms.txt").write_text("zebra")
+    done = ngm_onnx.transform(model, tmp_path / "out", terms=tmp_path / "terms.txt")
+    remade = ir.load(done.model)
+    for name in ("starts", "boosts"):
+        table = remade.graph.initializers[f"ngm_onnx/terms/{name}"]
+        table.const_value = ir.tensor(0 * table.const_value.numpy(), name=table.name)
+    ir.save(remade, done.model)
+    for graph in (model / "model.onnx", done.model):
+        assert_parity(log_softmax(Driver(graph).logits([IDS])[0], axis=-1), then)
