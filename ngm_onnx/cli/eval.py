@@ -81,6 +81,7 @@ def _speech(args: argparse.Namespace) -> Reply:
     if found.terms_missed is not None:
         missed = _share(found.terms_missed, found.base_terms_missed, found.terms_difference)
         rows.append((f"terms missed, of {found.terms_said:,}", missed))
+        rows += [("missed most", ", ".join(list(found.missed)[:10]))] * bool(found.missed)
     rows.append(("verdict", found.verdict) if found.verdict else ("base", _NO_BASE))
     return Reply(asdict(found), table(rows))
 

@@ -247,7 +247,7 @@ def _next(args: argparse.Namespace) -> Reply:
     ]
     data = {"matched_length": found.length, "count": found.total, "distinct": len(found.tokens), "next": top}
     lines = [
-        f"matched length {found.length}, {found.total:,} followers, {len(found.tokens):,} distinct",
+        f"matched length {found.length}, {how_many(found.total, 'follower')}, {len(found.tokens):,} distinct",
         table((repr(row["token"]), row["count"], f"{row['probability']:.4f}") for row in top),
     ]
     if args.text.endswith(" ") and args.continuation is None:

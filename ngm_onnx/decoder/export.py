@@ -43,7 +43,7 @@ def export(
         raise NgmError(f"{source} is neither a Hub id nor a folder with a config.json")
     folder = Path(output or default_folder(source, dtype))
     with new_folder(folder, "export", force=force, sources=[Path(source)] * local) as staged:
-        print(f"Exporting {source} with Optimum ...", file=Remarks())
+        print(f"Exporting {source} to {folder} with Optimum ...", file=Remarks())
         _run_optimum(str(source), staged, dtype)
         for graph in staged.glob("*.onnx"):
             model = ir.load(graph)

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import soundfile
 import soxr
 
-from ngm_onnx.errors import NgmError, refusing
+from ngm_onnx.errors import NgmError
 
 RATE = 16_000
 WINDOW_SECONDS = 30
@@ -21,8 +22,7 @@ def windows(path: Path) -> Iterator[np.ndarray]:
     """Mono samples at RATE. A longer sound is cut at the quietest moment towards each window's end."""
     if not os.path.isfile(path):  # noqa: PTH113  (Path's raises on a long name)
         raise NgmError(f"there is no audio file {path}")
-    unreadable = refusing(f"cannot read {path} as WAV, FLAC, MP3 or Ogg", soundfile.SoundFileError)
-    with unreadable, path.open("rb") as raw, soundfile.SoundFile(raw) as file:
+    with path.open("rb") as raw, _decoding(path), soundfile.SoundFile(raw) as file:
         if not file.frames:
             raise NgmError(f"{path} holds no sound")
         rate, held = file.samplerate, np.zeros(0, np.float32)
@@ -35,6 +35,16 @@ def windows(path: Path) -> Iterator[np.ndarray]:
             yield soxr.resample(held[:end], rate, RATE)
             if not len(held := held[end:]):
                 return
+
+
+@contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except soundfile.LibsndfileError as error:
+        raise NgmError(
+            f"cannot read {path} as WAV, FLAC, MP3 or Ogg; convert it ({error.error_string})"
+        ) from error
 
 
 def _quietest(samples: np.ndarray, rate: int) -> int:

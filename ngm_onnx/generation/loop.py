@@ -99,7 +99,7 @@ class Generator:
         if max_new_tokens < 1 or (seed or 0) < 0:
             raise NgmError("max-new-tokens must be 1 or more, and the seed 0 or more")
         if language is not None and not self.reader:
-            raise NgmError("--language is for a speech model that knows several")
+            raise NgmError("--language is only for multilingual speech models")
         self._inputs, finder = self._strength_input(strength), self._sources if sources else None
         stops = self.chat.stop_ids if stop_ids is None else stop_ids
 
@@ -120,11 +120,12 @@ class Generator:
 
         rngs = np.random.default_rng(seed).spawn(len(prompts))
         if reader := self.reader:
-            results = []
+            results, on_text = [], on_text and _without_first_space(on_text)
             for at, source in enumerate(prompts):
                 tasks = reader.tasks(source, language)
                 rows = (
-                    replace(new_row(at, [*t.ids], []), encoded=t.encoded, banned=reader.banned) for t in tasks
+                    replace(new_row(at, [*t.ids], []), encoded=t.encoded, rules=reader.rules(t))
+                    for t in tasks
                 )
                 results.append(Generation.of_windows([run([window])[0] for window in rows]))
             return results
@@ -232,6 +233,18 @@ class Generator:
         for start in range(0, mask.shape[1], chunk):
             logits = decoding.step(tokens[:, start : start + chunk], mask[:, start : start + chunk], keep=1)
         return logits
+
+
+def _without_first_space(listener: Callable[[str], object]) -> Callable[[str], object]:
+    has_begun = False
+
+    def pass_on(piece: str) -> None:
+        nonlocal has_begun
+        if piece := piece if has_begun else piece.lstrip():
+            has_begun = True
+            listener(piece)
+
+    return pass_on
 
 
 def _open_strength(model: ir.Model) -> None:

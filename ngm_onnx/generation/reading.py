@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from ngm_onnx.decoder import flow
 from ngm_onnx.decoder.config import source_kind
 from ngm_onnx.errors import NgmError, naming_extras, refusing
+from ngm_onnx.generation.rules import Rules
 from ngm_onnx.runtime.encoder import Encoder
 from ngm_onnx.runtime.feeds import Encoded
 from ngm_onnx.runtime.runner import Runner
@@ -25,6 +27,7 @@ class Task(NamedTuple):
     encoded: Encoded
     ids: list[int]
     language: str | None = None
+    has_timestamps: bool = False
 
 
 class Reader:
@@ -34,14 +37,19 @@ class Reader:
         self.hears = source_kind(runner.files) == "audio"
 
     def tasks(self, source: Any, language: str | None = None) -> Iterator[Task]:
-        """One, or one for each window of a long sound. With no `language`, Whisper tells it at the start."""
+        """One, or one for each window of a long sound. With no `language`, Whisper tells it at the start.
+
+        A long sound is heard with timestamps, without which Whisper often stops at a pause.
+        """
         if language is not None and not (self.hears and self._languages):
-            raise NgmError("--language is for a speech model that knows several")
+            raise NgmError("--language is only for multilingual speech models")
         if isinstance(source, Task):
             yield source
         elif self.hears:
-            for encoded in self.listen(_as_path(source, "an audio")):
-                yield (task := self.transcription(encoded, language))
+            windows = self.listen(_as_path(source, "an audio"))
+            first = list(islice(windows, 2))
+            for encoded in chain(first, windows):
+                yield (task := self.transcription(encoded, language, has_timestamps=len(first) > 1))
                 language = task.language
         else:
             features = self.source_ids(source)[None] if self.encoder.takes_text else self._pixels(source)
@@ -55,33 +63,38 @@ class Reader:
                 features = self._extractor(samples, sampling_rate=audio.RATE, return_tensors="np")
                 yield self.encoder(features[self._extractor.model_input_names[0]])
 
-    def transcription(self, encoded: Encoded, language: str | None) -> Task:
+    def transcription(self, encoded: Encoded, language: str | None, has_timestamps: bool = False) -> Task:
         if (start := self._mark("startoftranscript")) is None:
             return Task(encoded, self._first_ids())
-        marks = ["notimestamps"]
+        marks = [] if has_timestamps else ["notimestamps"]
         if self._languages:
             if language is None:
                 logits = self._runner.start(1, encoded=encoded).step(np.array([[start]]))[0, 0]
                 language = max(self._languages, key=lambda code: logits[self._languages[code]])
             if (language := language.lower()) not in self._languages:
-                raise NgmError(f"the language must be one of {' '.join(self._languages)}, not {language!r}")
+                codes = " ".join(self._languages)
+                raise NgmError(f"{language!r} is no code of a language, such as en; the model has {codes}")
             marks = [language, "transcribe", *marks]
-        return Task(encoded, [start, *filter(None, map(self._mark, marks))], language or "en")
+        return Task(encoded, [start, *filter(None, map(self._mark, marks))], language or "en", has_timestamps)
 
     @cached_property
     def encoder(self) -> Encoder:
         return Encoder(self._runner.files, self._runner.device)
 
+    def rules(self, task: Task) -> Rules:
+        last_mark = self._mark("notimestamps") if task.has_timestamps else None
+        return self._rules._replace(first_timestamp=last_mark and last_mark + 1)
+
     @cached_property
-    def banned(self) -> tuple[np.ndarray, np.ndarray]:
-        """Ids that the model must not write: first, and later. In a transcript, the end is the only mark."""
+    def _rules(self) -> Rules:
+        """In a transcript, the end is the only mark, but for any timestamps."""
         words = [word[0] for word in self._settings.get("bad_words_ids") or () if len(word) == 1]
-        later = {*words, *(self._settings.get("suppress_tokens") or ())}
+        never = {*words, *(self._settings.get("suppress_tokens") or ())}
         if self.hears and self._runner.vocab_size:
             marks = np.flatnonzero(~Spelling(self._folder, self._runner.vocab_size).is_text)
-            later |= {*marks.tolist()} - self._chat.stop_ids
-        first = later.union(self._settings.get("begin_suppress_tokens") or ())
-        return np.array([*first], int), np.array([*later], int)
+            never |= {*marks.tolist()} - self._chat.stop_ids
+        not_first = self._settings.get("begin_suppress_tokens") or ()
+        return Rules(np.array([*never], int), np.array(not_first, int), np.array([*self._chat.stop_ids], int))
 
     @cached_property
     def _languages(self) -> dict[str, int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ngm_onnx.generation.rules import Rules
 from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.generation.sources import Stretch
 from ngm_onnx.runtime.feeds import Encoded
@@ -52,8 +53,7 @@ class Row:
     stream: TextStream
     result: Generation
     encoded: Encoded | None = None
-    banned: tuple[np.ndarray, np.ndarray] | None = None
-    """Ids that may not come first, and those that may not come later."""
+    rules: Rules | None = None
     done: bool = False
 
     def prompt_and_text(self) -> tuple[list[int], list[int]]:
@@ -62,15 +62,14 @@ class Row:
         return self.ids[:start], self.ids[start : -1 if self.result.stop_reason == "stop" else None]
 
     def take(self, logits: np.ndarray) -> int:
-        if self.banned:
-            logits = logits.copy()
-            logits[self.banned[bool(self.result.token_ids)]] = -np.inf
+        if self.rules:
+            logits = self.rules.apply(logits, self.result.token_ids)
         token = self.sampling.choose(logits, self.rng)
         self.ids.append(token)
         self.result.token_ids.append(token)
         self.done = len(self.result.token_ids) == self.limit
         if token in self.stop_ids:
             self.done, self.result.stop_reason = True, "stop"
-        elif self.stream.add(token):
+        elif (not self.rules or self.rules.is_text(token)) and self.stream.add(token):
             self.done, self.result.stop_reason = True, "text"
         return token

@@ -1,6 +1,7 @@
 """A manifest of sounds with their transcripts, and the word errors in other transcripts of them."""
 
 import json
+import mimetypes
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,9 @@ class Clip(NamedTuple):
 
 def read_manifest(manifest: StrPath) -> list[Clip]:
     """JSON Lines of `audio` and `text`. A relative path starts at the manifest's folder."""
-    clips = []
+    clips, like = [], '{"audio": "a.wav", "text": "Hi."}'
+    if (mimetypes.guess_type(manifest)[0] or "").startswith("audio"):
+        raise NgmError(f"{manifest} is a sound; --audio takes a manifest with a line like {like} for each")
     for number, line in enumerate(read_lines(path := Path(manifest)), 1):
         if line.strip():
             try:
@@ -35,9 +38,7 @@ def read_manifest(manifest: StrPath) -> list[Clip]:
                 clips.append(clip := Clip(path.parent / record["audio"], " ".join(record["text"].split())))
                 clip.text.encode()
             except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-                raise NgmError(
-                    f'{path}, line {number}: not like {{"audio": "a.wav", "text": "Hi."}}'
-                ) from error
+                raise NgmError(f"{path}, line {number}: not like {like}") from error
             if not os.path.isfile(clip.audio):  # noqa: PTH113  (Path's raises on a long name)
                 raise NgmError(f"{path}, line {number}: there is no audio file {clip.audio}")
     return clips
@@ -79,14 +80,17 @@ class Words:
 
     def terms_missed(self, terms: Sequence[str], right: Sequence[str], heard: Sequence[str]) -> np.ndarray:
         """For each pair of texts: how often a term was said and not written."""
+        return np.array([missed.total() for missed in self.missed(terms, right, heard)], float)
+
+    def missed(self, terms: Sequence[str], right: Sequence[str], heard: Sequence[str]) -> list[Counter[str]]:
         listed = set(filter(None, (tuple(self.of(term)) for term in terms)))
         lengths = set(map(len, listed))
 
-        def terms_in(text: str) -> Counter[tuple[str, ...]]:
-            return Counter(filter(listed.__contains__, _phrases(self.of(text), lengths)))
+        def terms_in(text: str) -> Counter[str]:
+            return Counter(" ".join(words) for words in _phrases(self.of(text), lengths) if words in listed)
 
         pairs = zip(right, heard, strict=True)
-        return np.array([(terms_in(said) - terms_in(written)).total() for said, written in pairs], float)
+        return [terms_in(said) - terms_in(written) for said, written in pairs]
 
     def corrected(self, heard: str, right: str) -> str:
         """`right`, but in the letter case and punctuation of `heard` wherever the two have the same word."""

@@ -16,7 +16,7 @@ class Listener:
     def __init__(self, decoders: Sequence[Generator], language: str | None) -> None:
         self.decoders, self._language, reader = decoders, language, decoders[-1].reader
         if not (reader and reader.hears):
-            raise NgmError(f"--audio is for speech models, and {decoders[-1].runner.files.graph} is none")
+            raise NgmError(f"--audio is for speech models, and {decoders[-1].runner.files.folder} is not one")
         self._reader = reader
         self._languages: Counter[str | None] = Counter()
 

@@ -12,6 +12,7 @@ import ngm_onnx
 from ngm_onnx import NgmError
 from ngm_onnx.cli import main
 from ngm_onnx.generation import audio
+from ngm_onnx.generation.rules import Rules
 from ngm_onnx.measure.clips import Words, read_manifest
 from ngm_onnx.measure.statistics import over_counts
 from ngm_onnx.measure.tune import fitting
@@ -22,7 +23,7 @@ from ngm_onnx.runtime.encoder import Encoder
 from tests import zoo
 from tests.parity import log_softmax, pytorch
 from tests.speech import TEXT, heard, sound, transformed
-from tests.zoo.seq2seq import END, TRANSCRIPT
+from tests.zoo.seq2seq import END, TIMESTAMP, TRANSCRIPT
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +75,8 @@ def test_a_long_sound_is_cut_in_its_pauses_and_nothing_is_lost(tmp_path, name, r
     np.testing.assert_allclose(ends, [25.5, 51.5, 70], atol=0.5)
     assert abs(ends[-1] - 70) < 1e-3
     found = ngm_onnx.generate(zoo.model("whisper").parent, tmp_path / name)
-    assert (len(found.token_ids), found.prompt_tokens) == (3 * 12, 3 * len(TRANSCRIPT))
+    assert (len(found.token_ids), found.prompt_tokens) == (3 * 12, 3 * (len(TRANSCRIPT) - 1))
+    assert found.token_ids[0] >= TIMESTAMP and "<|" not in found.text
 
 
 def test_bad_sounds_and_languages(tmp_path):
@@ -86,7 +88,7 @@ def test_bad_sounds_and_languages(tmp_path):
         ("none.wav", {}, "no audio file"),
         ("text.wav", {}, "cannot read .* as WAV"),
         ("empty.wav", {}, "holds no sound"),
-        ("good.wav", {"language": "xx"}, "one of en de"),
+        ("good.wav", {"language": "xx"}, "the model has en de"),
     ]:
         with pytest.raises(NgmError, match=reason):
             generator.generate(tmp_path / name, **options)
@@ -134,6 +136,7 @@ def test_eval_counts_each_sides_errors_and_leaves_out_what_the_corpus_holds(tmp_
     found, count = json.loads(capsys.readouterr().out), sum(len(words.of(text)) for text in ours)
     assert (found["clips"], found["corpus_clips"], found["words"]) == (6, 1, count)
     assert (found["wer"], found["terms_said"], found["terms_missed"]) == (1 / count, 1, 1)
+    assert found["missed"] == {"metformin": 1}
     assert found["base_wer"] == words.errors(ours, theirs).sum() / count > 0.3
     assert found["verdict"] == "better"
     assert ngm_onnx.evaluate_speech(source, manifest, base=model, language="en").difference.mean > 0.1
@@ -249,3 +252,22 @@ def test_clips_with_no_words_or_in_the_corpus_are_not_judged(tmp_path):
         ngm_onnx.evaluate_speech(
             transformed(zoo.model("whisper").parent, tmp_path).folder, write_manifest(tmp_path, texts)
         )
+
+
+def test_timestamps_follow_the_rules_of_transformers_but_a_begun_segment_is_written():
+    settings = pytorch("whisper").generation_config
+    theirs = transformers.WhisperTimeStampLogitsProcessor(settings, begin_index=0)
+    ours, rng = Rules(*[np.array([TIMESTAMP - 1])] * 2, np.array([END]), TIMESTAMP), np.random.default_rng(0)
+    written = []
+    for _ in range(60):
+        logits = rng.normal(0, 3, TIMESTAMP + 1501).astype("f")
+        logits[END + 1 : TIMESTAMP] = -np.inf
+        logits[TIMESTAMP:] -= 1 + np.arange(1501) / 500
+        wanted = theirs(torch.tensor([written], dtype=int), torch.tensor(logits[None]))[0].numpy()
+        if written and written[-1] >= TIMESTAMP and sum(token >= TIMESTAMP for token in written) % 2:
+            wanted[END] = -np.inf
+        np.testing.assert_array_equal(ours.apply(logits, written), wanted)
+        written.append(int(np.where(np.arange(len(wanted)) == END, -np.inf, wanted).argmax()))
+        if written[-1] > TIMESTAMP + 1400:
+            break
+    assert sum(token >= TIMESTAMP for token in written) > 4 and min(written) < END

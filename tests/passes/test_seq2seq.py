@@ -146,7 +146,7 @@ def test_a_host_that_cannot_carry_the_history_is_named(tmp_path, names, reason):
 
 def test_what_needs_a_text_alone_is_refused(tmp_path):
     source = zoo.model("t5").parent
-    with pytest.raises(NgmError, match="reads only with a source"):
+    with pytest.raises(NgmError, match="an encoder-decoder cannot"):
         transformed(source, tmp_path, neighbours=True)
     (tmp_path / "corpus.txt").write_text(TEXT * 3)
     with pytest.raises(NgmError, match="needs a source"):

@@ -54,14 +54,20 @@ def test_each_token_of_a_term_is_raised_in_any_case_and_no_other(tmp_path):
 def test_a_list_as_people_save_it_gives_the_same_model(tmp_path):
     (tmp_path / "terms.txt").write_text("café noir\niPhone\nwarfarin")
     clean = hashes(transformed(zoo.model("llama"), tmp_path, corpus=None).folder)
-    messy = "\ufeffWARFARIN \r\n\r\n\tCafe\u0301  Noir\r\niPhone\r\nWarfarin\r\n"
+    messy = "\ufeff# our drugs\r\nWARFARIN \r\n\r\n\tCafe\u0301  Noir\r\niPhone\r\nWarfarin\r\n"
     (tmp_path / "terms.txt").write_bytes(messy.encode())
     assert hashes(transformed(zoo.model("llama"), tmp_path, corpus=None, force=True).folder) == clean
 
 
 @pytest.mark.parametrize(
     ("content", "reason"),
-    [("\n \n", "no terms"), ("x" * 201, "line 1: a term has at most"), ("a\nb\nc\nd", "over 3 terms")],
+    [
+        ("\n \n", "no terms"),
+        ("a, b, c", "line 1: this looks like a list"),
+        ("a\t2.0", "or a table"),
+        ("x" * 201, "line 1: a term has at most"),
+        ("a\nb\nc\nd", "over 3 terms"),
+    ],
 )
 def test_refusals(tmp_path, monkeypatch, content, reason):
     monkeypatch.setattr(reading, "MAX_TERMS", 3)
@@ -103,7 +109,9 @@ def test_the_tree_leads_to_every_prefix_that_a_text_ends_in(boosts, text):
     assert found.tolist() == [max(after.get(token, 0) for after in ends) for token in range(5)]
 
 
-@pytest.mark.parametrize("term", ["İzmir", "STRAßE", "iPhone", "WARFARIN", "New York"])
+@pytest.mark.parametrize(
+    "term", ["İzmir", "STRAßE", "iPhone", "WARFARIN", "New York", "Monro, Inc.", "1,2,3-triazole"]
+)
 def test_a_term_keeps_its_own_spelling(tmp_path, term):
     (path := tmp_path / "terms.txt").write_text(term, encoding="utf-8")
     assert term in reading.spellings(*reading.read_terms(path))

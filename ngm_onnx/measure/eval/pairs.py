@@ -47,7 +47,9 @@ class Pairs(Sample):
         files = ModelFiles.find(model)
         chat, window = Chat(files.folder), min(window, (context_length(files) or window + 1) - 1)
         if source_kind(files) != "text":
-            raise NgmError("this model's source is no text; a speech model is judged with --audio")
+            raise NgmError(
+                "this model takes a sound or an image, not a text; judge a speech model with --audio"
+            )
         if len(fields := fields or _USUAL_FIELDS) != 2:
             raise NgmError(
                 "an encoder-decoder is judged on records: name two fields, as --field SOURCE,TARGET"

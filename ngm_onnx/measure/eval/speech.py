@@ -1,6 +1,7 @@
 """`eval --audio`: a speech model's word errors beside its base's, on the same clips."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,8 @@ class SpeechEvaluation:
     terms_said: int = 0
     terms_missed: float | None = None
     """As a share of those said."""
+    missed: dict[str, int] = field(default_factory=dict)
+    """How often the model missed each, the commonest first."""
     base_wer: float | None = None
     difference: Difference | None = None
     base_terms_missed: float | None = None
@@ -73,6 +76,9 @@ def evaluate_speech(
         _share(errors, lengths) or 0.0,
         int(terms_said.sum()),
         _share(missed, terms_said),
+        dict(
+            Counter(t for some in words.missed(listed, said, heard[0]) for t in some.elements()).most_common()
+        ),
     )
     if not base_errors:
         return found

@@ -209,6 +209,11 @@ class _Check:
             if scenario.needs_cache and not runner.layout.tensors:
                 self.report.skipped.append(f"{runtime}, {scenario.name}: the model has no cache")
                 continue
+            if scenario.rows > 1 and runner.has_encoder and runner.padding_side is None:
+                self.report.skipped.append(
+                    f"{runtime}, {scenario.name}: this decoder's rows are never padded"
+                )
+                continue
             try:
                 values = self._run(scenario, runner, outputs)
                 logits = metrics.log_softmax(values["logits"])

@@ -29,7 +29,7 @@ def check_neighbours(
 ) -> None:
     if neighbours and has_encoder:
         raise NgmError(
-            "--neighbours needs the model to read the corpus, and this one reads only with a source"
+            "--neighbours runs the model over the corpus's text alone, which an encoder-decoder cannot"
         )
     if weights and weights.uses_neighbours != neighbours:
         fitted = "without" if neighbours else "with"
