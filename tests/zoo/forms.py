@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from onnxruntime.quantization import QuantType
-
 from tests.zoo import dynamo, genai, optimum, static, vision, web
 
 FORMS = {
@@ -29,9 +27,7 @@ FORMS = {
     },
     "qdq": partial(static.quantize, form="QDQ"),
     "qdq-dedicated": partial(static.quantize, form="QDQ", extra_options={"DedicatedQDQPair": True}),
-    "qoperator": partial(
-        static.quantize, form="QOperator", activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8
-    ),
+    "qoperator": partial(static.quantize, form="QOperator"),
     "dynamo": dynamo.export,
     "dynamo-functions": partial(dynamo.export, functions=True),
     "dynamo-nocache": partial(dynamo.export, cache=False),

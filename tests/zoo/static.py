@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 
 from tests import zoo
-from tests.driver import Driver
 
 LENGTH = 24
 _NEAR_THE_MASK = re.compile(r"/model/\w+|.*self_attn/(Softmax|Slice_\d+|Add_2)")
@@ -22,6 +21,12 @@ def quantize(arch, folder, form, **options):
     """`form` is QDQ or QOperator. By default every operator that can be is quantised."""
     from onnxruntime import quantization
 
+    from tests.driver import (
+        Driver,
+    )  # not above: the CUDA tests choose their onnxruntime after importing the zoo
+
+    if form == "QOperator":
+        options |= dict.fromkeys(("activation_type", "weight_type"), quantization.QuantType.QUInt8)
     graph, rng = Driver(source := zoo.model(arch)), np.random.default_rng(0)
 
     def sample():
