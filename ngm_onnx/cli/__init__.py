@@ -29,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in VERBS:
         importlib.import_module(f"{__name__}.{name}").add(verbs)
     args = parser.parse_args(argv)
+    if argv is None and (args.run.__module__.endswith("generate") or vars(args).get("audio")):
+        # These need transformers for a sound's features alone. It would spend seconds on importing PyTorch.
+        os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
     if sys.stderr is None:  # or the next file opened would get its number, and what libraries log
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     if isinstance(sys.stdout, io.TextIOWrapper):

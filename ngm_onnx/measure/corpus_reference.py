@@ -98,6 +98,8 @@ def _term_boosts(model: StrPath, settings: dict[str, Any], recent: np.ndarray) -
     for length in range(min(len(recent), WINDOW) + 1):
         for token, boost in after.get(tuple(recent[:length][::-1].tolist()), {}).items():
             boosts[token] = max(boosts.get(token, 0), settings["strength"] * boost)
+    for token in {*[*recent.tolist(), *[0] * 8][:8]} & after.get((), {}).keys():
+        boosts[token] -= settings["strength"] * after[()][token]
     return boosts
 
 

@@ -8,6 +8,13 @@ from onnxscript import opset18 as op
 
 
 @script()
+def taken_back(recent_BSW: FLOAT, newest_L: INT32, start_V: FLOAT) -> tuple[INT32, FLOAT]:
+    """A token that was only just said starts no term: with the rest forced, that would make a loop."""
+    token_BSL = op.Cast(op.Max(op.Gather(recent_BSW, newest_L, axis=2), 0.0), to=INT32.dtype)
+    return token_BSL, op.Gather(0.0 - start_V, token_BSL)
+
+
+@script()
 def followers(
     leaf_BS: INT32, first_N1: INT32, last_N1: INT32, count_K: INT32, token_E: INT32, boost_E: FLOAT
 ) -> tuple[INT32, FLOAT]:

@@ -51,6 +51,14 @@ def test_each_token_of_a_term_is_raised_in_any_case_and_no_other(tmp_path):
     assert np.count_nonzero(boosts("a warfarin")[1][-1]) <= 3  # only the starts, once it is complete
 
 
+def test_a_term_is_not_started_again_at_once(tmp_path):
+    (tmp_path / "terms.txt").write_text("warfarin")
+    path = transformed(zoo.model("llama"), tmp_path, corpus=None, ngm=False).model
+    first, ids = ids_of(" warfarin")[0], [*ids_of(" warfarin"), *[7] * 8]
+    added = (Driver(path).logits([ids]) - Driver(zoo.model("llama")).logits([ids]))[0, :, first]
+    assert np.abs(added[:8]).max() < 1e-5 and added[8:].min() > 0.05
+
+
 def test_a_list_as_people_save_it_gives_the_same_model(tmp_path):
     (tmp_path / "terms.txt").write_text("café noir\niPhone\nwarfarin")
     clean = hashes(transformed(zoo.model("llama"), tmp_path, corpus=None).folder)

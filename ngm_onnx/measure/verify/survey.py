@@ -110,8 +110,8 @@ def tap_memory(model: ir.Model, found: Survey, memory: Memory) -> None:
         named = {**values} | {str(value.name): value for node in body for value in node.outputs}
         chains = hooks_in(body)
         first, wanted = {place: chain[0] for place, chain in chains.items()}, {}
-        if memory.has_text:  # the corpus has two hooks, and the terms three. A user's own come after them
-            last = 2 * bool(memory.corpus) + 1 if memory.terms else 0
+        if memory.has_text:  # the corpus has two hooks, and the terms five. A user's own come after them
+            last = 2 * bool(memory.corpus) + 3 if memory.terms else 0
             wanted = _around(Builder(model, body), first[LOGITS], chains[LOGITS][last])
             if (memory.corpus or {}).get("neighbours"):
                 wanted[STATE] = [final_state(wanted[UNMIXED][0], last_only)]

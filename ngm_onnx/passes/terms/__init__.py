@@ -20,6 +20,8 @@ from ngm_onnx.passes.terms import weights
 from ngm_onnx.subgraphs import terms
 from ngm_onnx.text.spelling import Spelling
 
+_JUST_SAID = 8  # tokens
+
 
 @dataclass
 class TermsPass(SplicePass):
@@ -46,9 +48,12 @@ class TermsPass(SplicePass):
             raise NgmError(f"a term holds token {largest}, and the model has only {logits} logits")
         tables = TermTables.of(self._boosts, logits or size)
         is_text = Spelling(self.tokenizer, size).is_text if has_encoder else None
-        recent = matching.recent_text(into, tables.longest_prefix, is_text)
+        recent = matching.recent_text(into, max(tables.longest_prefix, _JUST_SAID), is_text)
         strength = matching.strength(into, self.strength, self.adjustable)
-        into.replace_logits(partial(_started, into, tables, strength))
+        starts = into.op("Mul", into.exact_table("terms/starts", tables.starts), strength)
+        said = into.call(terms.taken_back, recent, np.arange(_JUST_SAID, dtype=np.int32), starts)
+        into.replace_logits(partial(_started, into, starts))
+        into.replace_logits(lambda logits: matching.boosted(into, logits, *said))
         into.replace_logits(partial(_continued, into, tables, strength, recent))
 
     def record(self, memory: Memory) -> None:
@@ -56,8 +61,7 @@ class TermsPass(SplicePass):
         memory.terms = settings | {"terms": list(self.terms)}
 
 
-def _started(into: Splice, tables: TermTables, strength: ir.Value, logits: ir.Value) -> ir.Value:
-    boost = into.op("Mul", into.exact_table("terms/starts", tables.starts), strength)
+def _started(into: Splice, boost: ir.Value, logits: ir.Value) -> ir.Value:
     if not flow.static_dim(into.decoder.interface.logits, -1):
         boost = into.op("Slice", boost, [0], into.op("Gather", into.op("Shape", logits), [2]))
     return into.op("Add", logits, into.cast(boost, ir.DataType.FLOAT, flow.dtype_of(logits)))
