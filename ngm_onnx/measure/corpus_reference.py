@@ -83,6 +83,8 @@ def _corpus_boosts(
         scores = network(tables, settings["scorer"], recent, p, state)
     else:
         scores = mixture(tables["tokens"], settings["weights"], recent, p)
+    if "spelling" in tables:
+        scores = {token: min(score, scores[int(p.argmax())] + 4) for token, score in scores.items()}
     is_text = tables.get("is_text", np.ones(len(p)))
     boosts = {token: settings.get("strength", 1) * score for token, score in scores.items() if is_text[token]}
     if "spelling" in tables and boosts:  # speech: the candidates keep their total probability

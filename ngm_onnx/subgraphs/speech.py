@@ -43,6 +43,12 @@ def spelling(token_BS1C: INT32, traits_VX: FLOAT) -> FLOAT:
 
 
 @script()
+def within_reach(score_BS1C: FLOAT, favourite_1: INT64, reach: FLOAT) -> FLOAT:
+    """No token gains more than `reach` on the model's own choice, so none that the sound rules out wins."""
+    return op.Min(score_BS1C, op.Gather(score_BS1C, favourite_1, axis=3) + reach)
+
+
+@script()
 def conserved(boost_BS1C: FLOAT, p_BS1C: FLOAT, present_BS1C: FLOAT, token_BS1C: FLOAT) -> FLOAT:
     """The boosts, less the one number that leaves the candidates their total probability."""
     copies_BS1C = op.ReduceSum(

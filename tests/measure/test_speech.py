@@ -160,7 +160,8 @@ def test_a_manifest_as_people_save_it(tmp_path):
             read_manifest(path)
 
 
-def test_tuning_sees_the_losses_that_the_graph_gives(tmp_path):
+def test_tuning_sees_the_losses_that_the_graph_gives(tmp_path, monkeypatch):
+    monkeypatch.setattr("ngm_onnx.passes.corpus.speech.REACH", 99.0)  # the fit knows of no limit
     source, tokens = zoo.model("whisper").parent, np.random.default_rng(0).integers(3, 60, 500)
     index, ids = (
         ngm_onnx.build_index_from_ids([("a", tokens)], source, tmp_path / "i"),

@@ -196,3 +196,19 @@ def test_any_suffix_and_precisions_that_were_never_downloaded(tmp_path):
     assert made == {path.name for path in source.glob("*_int4-v2.onnx")} and len(made) == 4
     assert sum("Git LFS pointer" in str(problem) for problem in done.other_graphs.values()) == 4
     assert ngm_onnx.verify(done.folder, runtimes=["cpu"]).passed
+
+
+def test_a_corpus_lifts_no_token_far_over_the_models_own_choice(tmp_path, monkeypatch):
+    source = zoo.model("whisper").parent
+    ids = [*TRANSCRIPT, *ngm_onnx.Generator(source).chat.tokenize(f" {TEXT}", False)]
+    base = heard(source, ids)
+    own, is_text = base.argmax(1), base.argmax(1) < END
+
+    def largest_lift():
+        added = heard(transformed(source, tmp_path, ngm=False, terms=None, force=True).folder, ids) - base
+        lifts = np.where(added != 0, added - added[np.arange(len(ids)), own, None], 0)
+        return lifts[is_text].max()
+
+    assert largest_lift() == pytest.approx(4, abs=1e-3)
+    monkeypatch.setattr(speech, "REACH", 1.0)
+    assert largest_lift() == pytest.approx(1, abs=1e-3)

@@ -125,7 +125,7 @@ class CorpusPass(SplicePass):
             score = scorer.network(into, seen, self._weights)
         present = into.call(presence, found.counts)
         if self.for_speech:
-            present = speech.presence(into, found, present, recent)
+            present, score = speech.presence(into, found, present, recent), speech.limited(into, found, score)
         if spelling:
             is_text = into.op("Gather", matching.text_table(into, spelling.is_text), found.ids)
             present = into.op("Mul", present, is_text)

@@ -28,6 +28,7 @@ class Candidates(NamedTuple):
     top_p: ir.Value
     bar: ir.Value | None
     """The p above which a token is a favourite."""
+    favourites: int
 
 
 def gather(into: Splice, sources: list[Source], logits: ir.Value, favour_among: int = 0) -> Candidates:
@@ -37,9 +38,9 @@ def gather(into: Splice, sources: list[Source], logits: ir.Value, favour_among: 
         return into.op("Concat", *values, axis=axis) if len(values) > 1 else values[0]
 
     p, slots, bar = into.call(scorer.probabilities, logits), [source.token for source in sources], None
-    if favour_among:
+    if count := min(FAVOURITES + 1, favour_among):
         numbers = into.op("Range", 0.0, float(favour_among), 1.0)
-        favourites, bar = into.call(speech.favourites, p, numbers, [min(FAVOURITES + 1, favour_among)])
+        favourites, bar = into.call(speech.favourites, p, numbers, [count])
         slots.append(favourites)
     tokens = joined(slots, axis=3)
     counts = joined(
@@ -48,4 +49,4 @@ def gather(into: Splice, sources: list[Source], logits: ir.Value, favour_among: 
     ids = into.op("Cast", tokens, to=ir.DataType.INT32)
     totals = joined([source.total for source in sources], axis=2)
     own_p, top_p = into.call(scorer.model_view, p, ids)
-    return Candidates(sources, ids, tokens, counts, totals, own_p, top_p, bar)
+    return Candidates(sources, ids, tokens, counts, totals, own_p, top_p, bar, count)

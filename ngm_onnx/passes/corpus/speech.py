@@ -12,6 +12,9 @@ from ngm_onnx.text.spelling import Spelling
 
 TRAITS = ("starts_word", "letters", "capital", "length", "log_id", "as_word_end", "as_fragment")
 
+REACH = 4.0
+"""In nats. Overturning the model by more mended next to nothing, and could put whole phrases in."""
+
 _REPEAT = 3  # tokens
 _LONGEST = 8  # letters
 
@@ -27,6 +30,11 @@ def traits_of(spelling: Spelling, tokens: np.ndarray) -> np.ndarray:
     columns = [starts_word, is_letters, spelling.is_capital, spelling.lengths.clip(max=_LONGEST)]
     columns += [np.log(np.arange(size) + 10), *(np.log(spelling.in_any_case(some) + 0.3) for some in counts)]
     return np.stack(columns, 1).astype(np.float32)
+
+
+def limited(into: Splice, found: Candidates, score: ir.Value) -> ir.Value:
+    """The favourites come last among the candidates, and the likeliest first among them."""
+    return into.call(speech.within_reach, score, [-found.favourites], REACH)
 
 
 def presence(into: Splice, found: Candidates, counted: ir.Value, recent: ir.Value) -> ir.Value:
