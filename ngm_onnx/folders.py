@@ -74,17 +74,11 @@ def check_picture(output: StrPath, *, force: bool, sources: Iterable[Path] = ())
 
 
 @contextmanager
-def new_folder(
-    output: Path, kind: str, *, force: bool, sources: Iterable[Path] = (), size: int = 0
-) -> Iterator[Path]:
-    """Yield a hidden folder to fill with about `size` bytes. Its files go to `output` if all goes well."""
+def new_folder(output: Path, kind: str, *, force: bool, sources: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yield a hidden folder to fill. Its files go to `output` if all goes well."""
     sources = list(sources)
     check_output(output, kind, force=force, sources=sources)
     with _scratch_beside(output) as scratch:
-        if size > (free := shutil.disk_usage(scratch).free):
-            raise NgmError(
-                f"not enough disk space for {output}: {size / 1e6:,.0f} MB needed, {free / 1e6:,.0f} MB free"
-            )
         staged, target = scratch / "new", output.resolve()
         staged.mkdir()
         yield staged

@@ -75,15 +75,20 @@ def genai_batch(folder, rows, steps=6, **options):
     return seen
 
 
-def genai_beams(folder, ids, beams, steps=6):
-    """For each step, the beams' logits and the tokens then chosen. GenAI does not tell a beam's parent."""
-    generator, seen = _generator(folder, num_beams=beams), []
-    generator.append_tokens(ids)
+def _steps(generator, steps):
+    seen = []
     for _ in range(steps):
         logits = generator.get_logits()[:, -1].copy()
         generator.generate_next_token()
         seen.append((logits, generator.get_next_tokens().tolist()))
     return seen
+
+
+def genai_beams(folder, ids, beams, steps=6):
+    """For each step, the beams' logits and the tokens then chosen. GenAI does not tell a beam's parent."""
+    generator = _generator(folder, num_beams=beams)
+    generator.append_tokens(ids)
+    return _steps(generator, steps)
 
 
 def genai_draft(folder, ids, steps):
@@ -152,11 +157,7 @@ def genai_whisper(folder, features, prompt, steps=6, **search):
     """For each step, the beams' logits and the tokens then chosen."""
     import onnxruntime_genai as og
 
-    generator, inputs, seen = _generator(folder, **search), og.NamedTensors(), []
+    generator, inputs = _generator(folder, **search), og.NamedTensors()
     inputs["audio_features"], inputs["input_ids"] = features, np.array([prompt], np.int32)
     generator.set_inputs(inputs)
-    for _ in range(steps):
-        logits = generator.get_logits()[:, -1].copy()
-        generator.generate_next_token()
-        seen.append((logits, generator.get_next_tokens().tolist()))
-    return seen
+    return _steps(generator, steps)
