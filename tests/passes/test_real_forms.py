@@ -175,7 +175,7 @@ def test_a_model_that_scatters_its_logits_and_reads_its_table_twice_has_no_memor
         graph.outputs[0] = new
 
     path = transformed(edited(tmp_path, ban_the_input, form), tmp_path)
-    assert_parity(Driver(path).logits([IDS])[0], expected("llama", IDS))
+    assert_parity_however_fed(path, IDS, expected("llama", IDS))
 
 
 def test_where_ngm_has_no_place_the_corpus_goes_in(tmp_path, capsys):
