@@ -19,7 +19,6 @@ from domains import prepare
 from rank_bm25 import BM25Okapi
 
 import ngm_onnx
-from ngm_onnx.corpus.retokenize import documents_of
 from ngm_onnx.measure.eval.lines import line_spans
 from ngm_onnx.measure.eval.perplexity import score_windows
 
@@ -29,7 +28,7 @@ LORA_WINDOW, LORA_RANK, LORA_RATE = 512, 16, 5e-4
 
 
 def pieces(index: ngm_onnx.Index, size: int) -> list[np.ndarray]:
-    return [ids[at : at + size] for _, ids in documents_of(index) for at in range(0, len(ids) - 1, size)]
+    return [ids[at : at + size] for _, ids in index.each_document() for at in range(0, len(ids) - 1, size)]
 
 
 def with_snippets(runner: ngm_onnx.Runner, index: ngm_onnx.Index, windows: list[np.ndarray]) -> np.ndarray:

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ from domains import Domain, prepare
 from ngm_onnx import CorpusPass, Index, ScorerWeights
 from ngm_onnx.corpus.overlap import Overlap
 from ngm_onnx.corpus.pruning import choose_passages, stretches
-from ngm_onnx.corpus.retokenize import documents_of, temporary_index
+from ngm_onnx.corpus.retokenize import temporary_index
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.measure.tune import fitting
 from ngm_onnx.measure.tune.evidence import Evidence, Observer
@@ -52,7 +52,7 @@ def untrained(network: Network, units: int = HIDDEN_UNITS) -> ScorerWeights:
 def recitals(index: Index, tokens: float, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, int]]:
     """Sentences of the corpus, and from which token on each counts. Every other one is first stated with
     another word, which the second time is the right one."""
-    text = "\n".join(index.decode(ids[:4000]) for _, ids in documents_of(index)[:200])
+    text = "\n".join(index.decode(ids[:4000]) for _, ids in islice(index.each_document(), 200))
     sentences = [found.strip() for found in re.findall(r"[^.\n]{30,120}[.\n]", text) if found.count(" ") >= 5]
     words = re.findall(r"\w+", text)
     while tokens > 0 and sentences:

@@ -44,11 +44,6 @@ def _tokenized_again(index: Index, model: StrPath) -> Iterator[tuple[str, np.nda
         yield name, ids, again
 
 
-def documents_of(index: Index) -> list[tuple[str, np.ndarray]]:
-    """Each one's name and ids."""
-    return list(index.each_document())
-
-
 def split_documents(tokens: np.ndarray, separator: int) -> list[np.ndarray]:
     """The ids between each two separators."""
     return [tokens[start + 1 : end] for start, end in pairwise(np.flatnonzero(tokens == separator))]

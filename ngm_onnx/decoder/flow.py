@@ -8,6 +8,11 @@ COPIES = frozenset({"Cast", "CastLike", "Identity"})
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 
 
+def required_inputs(graph: ir.Graph) -> dict[str, ir.Value]:
+    """By name, those that have no initializer to fall back on."""
+    return {str(value.name): value for value in graph.inputs if not value.is_initializer()}
+
+
 def data_inputs(node: ir.Node) -> Iterator[ir.Value]:
     """The values whose contents, and not just shapes or types, a node reads. Its subgraphs count."""
     if node.op_type in ("Shape", "Size"):

@@ -33,7 +33,7 @@ class Interface:
 
     @classmethod
     def of(cls, graph: ir.Graph) -> "Interface":
-        inputs = {str(value.name): value for value in graph.inputs if not value.is_initializer()}
+        inputs = flow.required_inputs(graph)
         if any(node.op_type == "PagedAttention" for node in branches.nodes(graph)):
             raise NgmError("the model uses paged attention, whose packed batches can't carry a history")
         check_graph(graph)

@@ -17,7 +17,7 @@ class Embedder:
         graphs = companion_graphs(decoder, has_encoder=False, takes_embeddings=True)
         for files in sorted(graphs, key=lambda files: (len(files.name.precision), files.graph)):
             model = files.load()
-            inputs = {str(value.name): value for value in model.graph.inputs if not value.is_initializer()}
+            inputs = flow.required_inputs(model.graph)
             if _IDS in inputs and any(value.name == _EMBEDDINGS for value in model.graph.outputs):
                 self._inputs, self._session = inputs, open_session(model, "cpu")
                 return

@@ -19,7 +19,7 @@ class Encoder:
                 f"{decoder.graph} is half of an encoder-decoder, and no encoder_model.onnx is beside it"
             )
         self._files, model = decoder, found[0].load()
-        self._inputs = {str(value.name): value for value in model.graph.inputs if not value.is_initializer()}
+        self._inputs = flow.required_inputs(model.graph)
         self.source = next(value for name, value in self._inputs.items() if name != _MASK)
         """The input that takes ids, or the features of a sound or an image."""
         outputs = [str(value.name) for value in model.graph.outputs]

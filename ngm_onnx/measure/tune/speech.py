@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
@@ -111,12 +111,12 @@ def right_ids(base: Generator, words: Words, task: Task, heard: str, said: str) 
 
 def _fit(observer: Observer, listener: Listener, clips: list[Clip], start: ScorerWeights) -> ScorerWeights:
     (base,), seen = listener.decoders, []
+    words_in = cache(partial(Words, base.runner.files.folder))
     for clip in progress("reading the evidence", clips):
         task, *more = islice(listener.tasks(clip.audio), 2)
         if more:
             raise NgmError(f"{clip.audio} is over 30 s long; to tune on it, cut it and its text into clips")
-        words = Words(base.runner.files.folder, task.language)
-        ids = right_ids(base, words, task, base.generate(task).text, clip.text)
+        ids = right_ids(base, words_in(task.language), task, base.generate(task).text, clip.text)
         seen.append(observer.observe(ids, task.encoded, len(task.ids)))
     fitted = [clip for at, clip in enumerate(seen) if at % _VALIDATION]
     return fitting.fit(start, fitted, Evidence.join(seen[::_VALIDATION]), _STEPS, _RATE, _DECAY)
