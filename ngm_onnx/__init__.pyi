@@ -6,6 +6,7 @@ from .corpus.update import remove_from_index as remove_from_index
 from .decoder.export import export as export
 from .decoder.summary import inspect as inspect
 from .errors import NgmError as NgmError
+from .generation.answers import index_answers as index_answers
 from .generation.loop import Generator as Generator
 from .generation.loop import generate as generate
 from .measure.bench.compare import bench as bench

@@ -13,6 +13,7 @@ from ngm_onnx.cli.shared import (
     Verbs,
     add_fields,
     add_force,
+    add_model,
     command,
     given,
     how_many,
@@ -47,6 +48,18 @@ def add(verbs: Verbs) -> None:
         help="the most tokens in a shard; default: what the index had, or 16000000",
     )
     _add_reading(parser)
+
+    summary = "index a model's answers to your prompts, to draft from"
+    parser = verb(actions, "answers", _answers, summary, "model-ngm prompts.txt -o answers.index")
+    add_model(parser)
+    parser.add_argument(
+        "prompts", metavar="PROMPTS", help="one on each line, or JSON, CSV or Parquet records"
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="INDEX", help="the folder to write")
+    add_force(parser, "an index")
+    add_fields(parser)
+    parser.add_argument("--max-new-tokens", type=_positive, metavar="N", help="of each answer; default: 128")
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
 
     parser = verb(actions, "add", _add, "add texts to an index, or update them", "notes.index more-notes.txt")
     _add_index(parser)
@@ -144,6 +157,12 @@ def _build(args: argparse.Namespace) -> Reply:
         f"to see every document: {command('index', 'list', index.path)}",
     ]
     return Reply(data, "\n".join(lines))
+
+
+def _answers(args: argparse.Namespace) -> Reply:
+    index = ngm_onnx.index_answers(**given(args))
+    use = command("generate", args.model, "PROMPT", "--draft-corpus", index.path)
+    return Reply(_facts(index), f"wrote {index.path}: {_size(index)}\nto draft from it: {use}")
 
 
 def _add(args: argparse.Namespace) -> Reply:

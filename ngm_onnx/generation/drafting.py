@@ -7,13 +7,14 @@ from ngm_onnx.generation.guessing import Guess, Guesser, spell
 MAX_DRAFT = 16
 
 # Costs and gains are in plain steps: those with no draft.
-_JUMP, _SLOPE = 0.05, 0.08  # until steps have been timed
+_JUMP, _SLOPE = 0.05, 0.13  # until steps have been timed
 _LEAST_SLOPE = 0.005
 _KEPT_AT_RESTART = 0.75  # of the fit; the rest is doubt, or one slow spell could end all drafts
 _TRUST_IN_PRIOR = 0.5  # in steps
 _TYPICAL_DRAFT = 4  # tokens; the prior on the slope weighs as much as a step that drafts so many
 _INTERRUPTED = 2  # a step that takes this many times its due says nothing about the model
 _MEMORY = 0.97  # how much of the evidence on costs and gains is kept at each step
+_STEPS_A_FIT = 4  # a fit takes 0.1 ms, which is 2% of a small model's step
 _FIRST_TOKENS, _FIRST_COST = 3.0, 2.0  # the pace that a sequence is assumed to start at
 _ALLOWANCE = 0.01  # of each step may be lost on trying drafts
 _MOST_SAVED = 10.0  # so that early gains do not pay for a long run of losses
@@ -36,6 +37,7 @@ class StepCosts:
         ties = np.array([[-self.jump, 1, 0], [-self.slope, 0, 1]]) * [[1], [_TYPICAL_DRAFT]]
         self._prior = _TRUST_IN_PRIOR * ties.T @ ties
         self._squares, self._sums, self._base = np.zeros((3, 3)), np.zeros(3), 0.0
+        self._unfitted: list[tuple[float, ...]] = []
 
     def of(self, drafted: int) -> float:
         """In plain steps."""
@@ -44,9 +46,15 @@ class StepCosts:
     def observe(self, drafted: int, seconds: float) -> None:
         if self._base:
             seconds = min(seconds, _INTERRUPTED * self._base * self.of(drafted))
-        row = np.array([1.0, drafted > 0, drafted])
-        self._squares = _MEMORY * self._squares + row * row[:, None]
-        self._sums = _MEMORY * self._sums + row * seconds
+        self._unfitted.append((1.0, drafted > 0, drafted, seconds))
+        if len(self._unfitted) == _STEPS_A_FIT:
+            self._fit(np.array(self._unfitted))
+            self._unfitted = []
+
+    def _fit(self, steps: np.ndarray) -> None:
+        kept, products = _MEMORY ** len(steps), steps[:, :3].T @ steps
+        self._squares = kept * self._squares + products[:, :3]
+        self._sums = kept * self._sums + products[:, 3]
         base, jump, slope = np.linalg.solve(self._squares + self._prior, self._sums).tolist()
         if base > 0:
             self._base, self.jump = base, min(max(jump / base, 0), 1)
@@ -60,7 +68,9 @@ class Drafter:
         self.guesser, self._costs = guesser, StepCosts()
         self.start([])
 
-    def start(self, ids: list[int]) -> None:
+    def start(self, ids: list[int], free: int = 0) -> None:
+        """A plain step has room for `free` guesses, if it would otherwise be filled up."""
+        self._free = free
         self._context, self._tokens, self._cost = spell(ids), _FIRST_TOKENS, _FIRST_COST
         self._guesses: list[Guess] = []
         self._since_plain, self._saved = 0, 0.0
@@ -73,14 +83,15 @@ class Drafter:
         recent_loss = max(-self._saved, 0)
         pace = self._tokens / self._cost + recent_loss  # time is dearer while drafts lose it
         token_price, gain = pace * self._costs.slope, -pace * self._costs.jump
-        best_gain, best_length = min(_HURDLE_PER_STEP * self._since_plain, _HIGHEST_HURDLE), 0
+        best_gain, best_length = min(_HURDLE_PER_STEP * self._since_plain, _HIGHEST_HURDLE), self._free
         all_right = 1.0  # the chance that every guess so far is
         while len(self._guesses) < min(most, MAX_DRAFT) and (guess := self.guesser.best(context)):
             self._guesses.append(guess)
             all_right *= guess.probability
             if all_right < token_price:
                 break
-            gain += all_right - token_price
+            if len(self._guesses) > self._free:
+                gain += all_right - token_price
             if gain > best_gain:
                 best_gain, best_length = gain, len(self._guesses)
             context += chr(guess.token)
@@ -91,8 +102,10 @@ class Drafter:
         for guess, token in zip(self._guesses, tokens, strict=False):
             self.guesser.learn(guess, token)
         self._context += spell(tokens)
+        drafted = max(drafted - self._free, 0)
         self._since_plain = self._since_plain + 1 if drafted else 0
         self._costs.observe(drafted, seconds)
-        self._saved = min(self._saved + len(tokens) - self._costs.of(drafted) + _ALLOWANCE, _MOST_SAVED)
+        gained = max(len(tokens) - self._free, 1) - self._costs.of(drafted)
+        self._saved = min(self._saved + gained + _ALLOWANCE, _MOST_SAVED)
         self._tokens = _MEMORY * self._tokens + len(tokens)
         self._cost = _MEMORY * self._cost + self._costs.of(drafted)

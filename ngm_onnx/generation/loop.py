@@ -13,12 +13,14 @@ from ngm_onnx.corpus.index import Index
 from ngm_onnx.decoder.memory import STRENGTH
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
+from ngm_onnx.generation.agreement import least_step
 from ngm_onnx.generation.drafting import Drafter
 from ngm_onnx.generation.guessing import Guesser
 from ngm_onnx.generation.reading import Reader, Task
 from ngm_onnx.generation.rows import Generation, Row
 from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.generation.sources import Sources
+from ngm_onnx.generation.steps import Steps
 from ngm_onnx.passes.settings import checked_strength
 from ngm_onnx.runtime.decoding import Decoding
 from ngm_onnx.runtime.feeds import Encoded
@@ -27,7 +29,7 @@ from ngm_onnx.text.chat import Chat, Prompt
 from ngm_onnx.text.decoding import TextStream
 
 _PREFILL_CHUNK = 256
-_NEW_TOKENS, _NEW_TOKENS_OF_SPEECH = 128, 224
+NEW_TOKENS, _NEW_TOKENS_OF_SPEECH = 128, 224
 
 
 class Generator:
@@ -53,7 +55,7 @@ class Generator:
         self.reader = Reader(self.runner, self.chat) if self.runner.has_encoder else None
         if corpus is not None:
             corpus.check_tokenizer(self.runner.files.folder)
-        self._drafter = Drafter(Guesser(corpus))
+        self._drafter = Drafter(Guesser(corpus, self.runner.corpus))
         self._remember = remember
 
     def forget(self) -> None:
@@ -88,14 +90,14 @@ class Generator:
         the `language` itself unless it is given. `max_new_tokens` is 128, or 224 for each 30 s of sound.
         `stop_ids` replace the model's stop tokens. `on_text` gets the first prompt's text as it is made.
         `strength` stands in for that of the model's corpus. `sources` looks up what was copied from it.
-        A single prompt is drafted wherever that keeps the result. `draft=True` also drafts for an int4
-        model that rounds its activations, whose choices between close tokens can then differ.
+        A single prompt is drafted wherever that keeps the result and saves time. `draft=True` also drafts
+        for an int4 model where it does not, and choices between close tokens can then differ.
         """
         sampling = Sampling(temperature, top_k, top_p)
         if isinstance(prompts, str) or isinstance(stop_texts, str):
             raise NgmError("prompts and stop_texts are lists of texts, not one text")
         if max_new_tokens is None:
-            max_new_tokens = _NEW_TOKENS_OF_SPEECH if self.reader and self.reader.hears else _NEW_TOKENS
+            max_new_tokens = _NEW_TOKENS_OF_SPEECH if self.reader and self.reader.hears else NEW_TOKENS
         if max_new_tokens < 1 or (seed or 0) < 0:
             raise NgmError("max-new-tokens must be 1 or more, and the seed 0 or more")
         if language is not None and not self.reader:
@@ -104,7 +106,7 @@ class Generator:
         stops = self.chat.stop_ids if stop_ids is None else stop_ids
 
         def new_row(at: int, ids: list[int], continued: list[int]) -> Row:
-            room = (self.runner.context_length or len(ids) + max_new_tokens) - len(self._checked(ids)) + 1
+            room = (self.runner.context_length or len(ids) + max_new_tokens) - len(self.checked(ids)) + 1
             stream = TextStream(self.chat.tokenizer, stop_texts, None if at else on_text, continued)
             result = Generation(
                 prompt_tokens=len(ids), stop_reason="context" if room < max_new_tokens else "length"
@@ -113,7 +115,7 @@ class Generator:
 
         def run(rows: list[Row]) -> list[Generation]:
             for group in self._groups(rows):
-                self._run(group, not self.runner.rounds_activations if draft is None else draft)
+                self._run(group, draft)
             for row in rows:
                 row.result.sources = finder.of(*row.prompt_and_text()) if finder else None
             return [row.result for row in rows]
@@ -150,7 +152,8 @@ class Generator:
         decoding.inputs = self._inputs
         return decoding
 
-    def _checked(self, ids: list[int]) -> list[int]:
+    def checked(self, ids: list[int]) -> list[int]:
+        """A prompt's ids, if the model can take them."""
         limit, vocabulary = self.runner.context_length, self.runner.vocab_size
         if not ids:
             raise NgmError("the prompt is empty")
@@ -169,14 +172,31 @@ class Generator:
             return [rows]
         return [[row] for row in rows]
 
-    def _run(self, rows: list[Row], draft: bool) -> None:
+    @cached_property
+    def _least_step(self) -> int | None:
+        return least_step(self.runner)
+
+    def _plan(self, sampling: Sampling, draft: bool | None) -> tuple[bool, bool]:
+        """Whether steps carry drafts, and whether one that has none is filled up to agree with them."""
+        if not self.runner.rounds_activations:
+            return draft is None or draft, False
+        if sampling.temperature and not draft:  # too few guesses would be taken to pay for filled steps
+            return False, False
+        return self._least_step is not None if draft is None else draft, self._least_step == 2
+
+    def _run(self, rows: list[Row], draft: bool | None) -> None:
+        can_draft = len(rows) == 1 and self.runner.can_split and self.runner.gives_all_logits
+        drafts, fills = self._plan(rows[0].sampling, draft) if can_draft else (False, False)
         started, width = time.perf_counter(), max(len(row.ids) for row in rows)
         decoding = self._start(width + max(row.limit for row in rows), len(rows), rows[0].encoded)
         for row, logits in zip(rows, self._prefill(decoding, [row.ids for row in rows]), strict=True):
             row.take(logits[-1])
         prefilled = time.perf_counter()
-        drafts = draft and len(rows) == 1 and self.runner.can_split and self.runner.gives_all_logits
-        steps = self._decode_with_drafts(decoding, rows[0]) if drafts else self._decode(decoding, rows)
+        if can_draft:
+            alone = Steps(decoding, rows[0], self.runner.context_length, fills)
+            steps = self._decode_with_drafts(alone) if drafts else alone.run(None)
+        else:
+            steps = self._decode(decoding, rows)
         for row in rows:
             row.result.text, row.result.steps = row.stream.finish(), steps
             row.result.prefill_seconds = prefilled - started
@@ -186,9 +206,7 @@ class Generator:
         steps = 0
         while not all(row.done for row in rows):
             steps += 1
-            if (
-                decoding.length == self.runner.rotary_switch
-            ):  # the cached keys were turned by the short tables
+            if decoding.length == self.runner.rotary_switch:  # the short tables turned the cached keys
                 (row,) = rows
                 decoding = self._start(row.result.prompt_tokens + row.limit)
                 step = self._prefill(decoding, [row.ids])
@@ -199,26 +217,11 @@ class Generator:
                     row.take(logits[0])
         return steps
 
-    def _decode_with_drafts(self, decoding: Decoding, row: Row) -> int:
-        """Each token is chosen from the model's logits as it would be anyway. While those are the drafted
-        ones, the logits for the next are already there; so the result does not depend on the draft."""
-        steps, drafter = 0, self._drafter
+    def _decode_with_drafts(self, alone: Steps) -> int:
         if not self._remember:
             self.forget()
-        drafter.start(row.ids)
-        while not row.done:
-            steps, known = steps + 1, len(row.ids)
-            draft = drafter.propose(row.limit - len(row.result.token_ids) - 1)
-            started = time.perf_counter()
-            logits = decoding.step(np.array([[row.ids[-1], *draft]]))[0]
-            seconds = time.perf_counter() - started
-            for position, drafted in enumerate([*draft, None]):
-                if row.take(logits[position]) != drafted or row.done:
-                    break
-            started = time.perf_counter()
-            decoding.rewind(len(row.ids) - 1)
-            drafter.observe(len(draft), row.ids[known:], seconds + time.perf_counter() - started)
-        drafter.guesser.remember(row.result.token_ids)
+        steps = alone.run(self._drafter)
+        self._drafter.guesser.remember(alone.row.result.token_ids)
         return steps
 
     def _prefill(self, decoding: Decoding, prompts: list[list[int]]) -> np.ndarray:

@@ -80,15 +80,12 @@ def test_sampling_keeps_the_distribution(zoo):
     assert stats.chisquare([seen[pair] for pair in wanted], runs * np.array([*wanted.values()])).pvalue > 0.01
 
 
-@pytest.mark.parametrize(
-    ("arch", "form"), [("lfm2", "genai-fp32"), ("llama", "optimum-int8"), ("llama", "genai-int4")]
-)
-def test_it_is_off_where_a_step_cannot_be_undone_or_would_round_differently(zoo, arch, form):
+@pytest.mark.parametrize(("arch", "form"), [("lfm2", "genai-fp32"), ("llama", "optimum-int8")])
+def test_it_is_off_where_a_step_cannot_be_undone_or_mixes_its_tokens(zoo, arch, form):
     generator = Generator(zoo.model(arch, form))
     plain = generator.generate(IDS, draft=False, **LONG)
     generator._drafter = Scripted(IDS + plain.token_ids, mistakes=0)
-    assert generator.generate(IDS, **LONG).steps == plain.steps == 39
-    assert (generator.generate(IDS, draft=True, **LONG).steps < 39) == (form == "genai-int4")
+    assert generator.generate(IDS, draft=True, **LONG).steps == plain.steps == 39
 
 
 def test_each_source_offers_its_longest_match(zoo, tmp_path):
@@ -111,6 +108,26 @@ def test_a_draft_corpus_saves_steps_and_keeps_the_tokens(zoo, tmp_path, monkeypa
     drafted = ngm_onnx.generate(model, IDS, draft_corpus=index.path, **options)
     assert drafted.token_ids == without.token_ids == plain.token_ids
     assert drafted.steps < without.steps / 2
+
+
+def test_a_model_drafts_from_its_own_corpus(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(StepCosts, "observe", lambda *_: None)  # so that the clock decides nothing
+    model, options = zoo.model("llama"), {"temperature": 9, "seed": 0, **LONG}  # a text with no repeats
+    base = ngm_onnx.generate(model, IDS, **options)
+    index = ngm_onnx.build_index_from_ids([("a", IDS + base.token_ids)], model, tmp_path / "index")
+    generator = Generator(ngm_onnx.transform(model, tmp_path / "out", corpus=index.path, ngm=False).model)
+    drafted = generator.generate(IDS, strength=0, **options)
+    assert drafted.token_ids == base.token_ids
+    assert drafted.steps < base.steps / 3
+
+
+def test_a_free_place_takes_the_best_guess_however_poor():
+    drafter, text = Drafter(Guesser()), [1, 2, 1, 3, 1, 4, 1, 5, 1, 6, 1]
+    drafter._costs.slope = 1
+    drafter.start(text)
+    assert drafter.propose(9) == []
+    drafter.start(text, free=1)
+    assert (drafter.propose(9), drafter.propose(0)) == ([6], [])
 
 
 def test_a_draft_corpus_must_have_the_same_tokenizer(zoo, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ngm_onnx.corpus.retokenize import split_documents
+from ngm_onnx.corpus.table_lookup import TableLookup
 from ngm_onnx.corpus.tables import MAX_LENGTH, SEPARATOR
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import PREFIX
@@ -19,6 +20,12 @@ NAMES_FILE = "ngm_onnx.documents.json"
 def stored_table(model: ir.Model, name: str) -> np.ndarray | None:
     table = model.graph.initializers.get(PREFIX + TABLE.format(name))
     return None if table is None or table.const_value is None else table.const_value.numpy()
+
+
+def stored_lookup(model: ir.Model) -> TableLookup | None:
+    """None if the model has no corpus, or one of format 1, whose tables are others."""
+    tables = [table for name in TableLookup._fields if (table := stored_table(model, name)) is not None]
+    return TableLookup(*tables) if len(tables) == len(TableLookup._fields) else None
 
 
 def stored_documents(model: ir.Model) -> list[np.ndarray]:
