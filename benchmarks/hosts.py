@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from generation import Run, Side, load_in_turn, on_every_core, ours, timed_generate, with_genai
+from sides import Run, Side, load_in_turn, on_every_core, ours, timed_generate, with_genai
 
 import ngm_onnx
 from ngm_onnx.cli.shared import integers
