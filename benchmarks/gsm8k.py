@@ -48,18 +48,20 @@ def score(problem: dict[str, Any], outputs: list[str]) -> dict[str, float]:
     }
 
 
+def write_task(data: Path, folder: Path) -> Path:
+    files = {split: str((data / f"gsm8k-{split}.jsonl").resolve(strict=True)) for split in ("train", "test")}
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(__file__, folder / "gsm8k.py")  # the harness looks for `score` beside the task
+    (folder / "gsm8k.yaml").write_text(TASK.format(dataset=json.dumps({"data_files": files})))
+    return folder / "gsm8k.yaml"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("output", type=Path, help="a folder for the task")
     args = parser.parse_args()
-    files = {
-        split: str((args.data / f"gsm8k-{split}.jsonl").resolve(strict=True)) for split in ("train", "test")
-    }
-    args.output.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(__file__, args.output / "gsm8k.py")  # the harness looks for `score` beside the task
-    (args.output / "gsm8k.yaml").write_text(TASK.format(dataset=json.dumps({"data_files": files})))
-    print(args.output / "gsm8k.yaml")
+    print(write_task(args.data, args.output))
 
 
 if __name__ == "__main__":

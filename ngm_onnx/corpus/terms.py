@@ -32,14 +32,20 @@ class TermTables:
         """`boosts` has those of the tokens that follow each prefix. Of several, a token gets the largest."""
         starts = np.zeros(vocabulary, np.float32)
         starts[[*boosts.get((), ())]] = [*boosts.get((), {}).values()]
-        after = {prefix[::-1]: followers for prefix, followers in boosts.items() if prefix}
+        after = {
+            prefix[::-1]: {token: max(float(boost - starts[token]), 0) for token, boost in followers.items()}
+            for prefix, followers in boosts.items()
+            if prefix
+        }
         entries = [(0, 0.0)]
         spans: dict[Prefix, tuple[int, int]] = {(): (0, 0)}
         for context in after:
             gains: dict[int, float] = {}
             for length in range(1, len(context) + 1):
-                for token, boost in after.get(context[:length], {}).items():
-                    gains[token] = max(gains.get(token, 0), boost - starts[token])
+                more = after.get(context[:length], {})
+                gains |= (
+                    {token: max(gain, gains.get(token, 0)) for token, gain in more.items()} if gains else more
+                )
             spans[context] = len(entries), len(entries) + len(gains) - 1
             entries += gains.items()
         edges = sorted({(), *after, *((*context[:-1], context[-1] + 1) for context in after)}, reverse=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ngm_onnx.corpus.retokenize import temporary_index
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.errors import NgmError
-from ngm_onnx.passes.corpus.stored import named_documents
+from ngm_onnx.passes.stored_corpus import named_documents
 
 SHORTEST = 6
 """Tokens of a copied stretch, those of the prompt that it continues included."""

@@ -15,7 +15,7 @@ from ngm_onnx.corpus.retokenize import in_ids_of, temporary_index
 from ngm_onnx.corpus.tables import Plan, Tables
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import marker_lines
-from ngm_onnx.passes.corpus.stored import digest
+from ngm_onnx.passes.stored_corpus import digest
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*([kmg]i?)?b?\s*", re.IGNORECASE)
 _LEAST_BYTES_A_TOKEN = 10

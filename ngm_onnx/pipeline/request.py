@@ -16,9 +16,9 @@ from ngm_onnx.decoder.interface import Interface
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError
 from ngm_onnx.passes.corpus import CorpusPass, check_neighbours, scorer
-from ngm_onnx.passes.corpus.stored import named_documents
 from ngm_onnx.passes.ngm import NgmPass
 from ngm_onnx.passes.settings import NgmSettings, checked_strength
+from ngm_onnx.passes.stored_corpus import named_documents
 from ngm_onnx.passes.terms import TermsPass
 from ngm_onnx.pipeline.corpus import open_corpus, pruned, saved_keys
 from ngm_onnx.pipeline.recipe import Recipe

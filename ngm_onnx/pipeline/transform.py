@@ -15,8 +15,8 @@ from ngm_onnx.decoder.hosting import check_hosting
 from ngm_onnx.decoder.memory import Memory
 from ngm_onnx.errors import NgmError, naming_extras
 from ngm_onnx.folders import StrPath, check_output, new_folder
-from ngm_onnx.passes.corpus.stored import NAMES_FILE
 from ngm_onnx.passes.splice import SplicePass
+from ngm_onnx.passes.stored_corpus import NAMES_FILE
 from ngm_onnx.pipeline.corpus import names_record
 from ngm_onnx.pipeline.graph import Graph
 from ngm_onnx.pipeline.output import Output

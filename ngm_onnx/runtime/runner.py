@@ -15,7 +15,7 @@ from ngm_onnx.decoder.memory import STRENGTH
 from ngm_onnx.errors import NgmError, refusing
 from ngm_onnx.folders import StrPath
 from ngm_onnx.passes import head
-from ngm_onnx.passes.corpus.stored import stored_lookup
+from ngm_onnx.passes.stored_corpus import stored_lookup
 from ngm_onnx.runtime import capture, traits
 from ngm_onnx.runtime.cache import Layout
 from ngm_onnx.runtime.decoding import Decoding

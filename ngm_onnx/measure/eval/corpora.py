@@ -7,7 +7,7 @@ from ngm_onnx.corpus.overlap import Overlap
 from ngm_onnx.corpus.retokenize import temporary_index
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.folders import StrPath
-from ngm_onnx.passes.corpus.stored import stored_documents
+from ngm_onnx.passes.stored_corpus import stored_documents
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from ngm_onnx.corpus import neighbours as near
 from ngm_onnx.corpus.tables import MAX_LENGTH, Plan, Tables
 from ngm_onnx.passes import matching
 from ngm_onnx.passes.splice import Splice
+from ngm_onnx.passes.stored_corpus import TABLE
 from ngm_onnx.subgraphs import corpus, neighbours, ngm
 
-TABLE = "corpus/{}"
 NEIGHBOURS_TOTAL = 50.0
 """The neighbours weigh as much as so many occurrences."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -34,6 +34,9 @@ class TermsPass(SplicePass):
 
     def __post_init__(self) -> None:
         self.strength, self._weights = checked_strength(self.strength), weights.default_weights()
+        # A model may have several graphs, and a graph two bodies.
+        self._tables = cache(lambda size: TermTables.of(self._boosts, size))
+        self._is_text = cache(lambda size: Spelling(self.tokenizer, size).is_text)
 
     @cached_property
     def _boosts(self) -> dict[Prefix, dict[int, float]]:
@@ -46,8 +49,8 @@ class TermsPass(SplicePass):
         logits = flow.static_dim(into.decoder.interface.logits, -1)
         if (largest := max(map(max, self._boosts.values()))) >= (logits or size):
             raise NgmError(f"a term holds token {largest}, and the model has only {logits} logits")
-        tables = TermTables.of(self._boosts, logits or size)
-        is_text = Spelling(self.tokenizer, size).is_text if has_encoder else None
+        tables = self._tables(logits or size)
+        is_text = self._is_text(size) if has_encoder else None
         recent = matching.recent_text(into, max(tables.longest_prefix, _JUST_SAID), is_text)
         strength = matching.strength(into, self.strength, self.adjustable)
         starts = into.op("Mul", into.exact_table("terms/starts", tables.starts), strength)

@@ -1,4 +1,4 @@
-"""Read a corpus back out of the model that holds it."""
+"""Read a corpus back out of the model that holds it. Unlike the pass, this does not wait for onnxscript."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ from ngm_onnx.corpus.table_lookup import TableLookup
 from ngm_onnx.corpus.tables import MAX_LENGTH, SEPARATOR
 from ngm_onnx.decoder.files import ModelFiles
 from ngm_onnx.decoder.memory import PREFIX
-from ngm_onnx.passes.corpus.lookup import TABLE
 
+TABLE = "corpus/{}"
 NAMES_FILE = "ngm_onnx.documents.json"
 """Beside the configs: the names of the corpus's documents. No host needs it."""
 
