@@ -37,6 +37,7 @@ def write_texts():
     for name in ("notes.txt", "other-notes.txt", "more-notes.txt", "notes/a.txt"):
         Path(name).write_text(" ".join(rng.choices(" ".join(phrases).split(), k=200)))
     line = json.dumps({"question": phrases[0], "answer": phrases[1]})
+    Path("prompts.txt").write_text("\n".join(phrases))
     Path("terms.txt").write_text("apples\nper day")
     Path("pairs.jsonl").write_text(json.dumps({"source": phrases[2], "target": "A dog ran far away."}))
     soundfile.write("visit.wav", sound(1), 16_000)
