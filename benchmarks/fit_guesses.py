@@ -18,6 +18,7 @@ from workloads import loops, prompts, repository
 
 import ngm_onnx
 from ngm_onnx.generation.guessing import Guesser, spell
+from ngm_onnx.passes.stored_corpus import lookup_in
 
 Answer = tuple[list[int], list[int]]
 Offer = tuple[list[float], bool]
@@ -56,7 +57,11 @@ def main(model: Path, data: Path, draft_corpus: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         corpus = write(Path(scratch, "repository.jsonl"), files)
         generator = ngm_onnx.Generator(ngm_onnx.transform(model, Path(scratch, "model"), corpus=corpus).model)
-        seen += offers(Guesser(None, generator.runner.corpus), answers(generator, passages, raw=True), False)
+        seen += offers(
+            Guesser(None, lookup_in(generator.runner.corpus_tables)),
+            answers(generator, passages, raw=True),
+            False,
+        )
     print(fit(seen).round(1).tolist())
 
 

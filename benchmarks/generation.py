@@ -13,7 +13,7 @@ import numpy as np
 from domains import write
 from llama_cpp import LlamaCpp, peak_in
 from sides import OneTokenAStep, Side, genai_sides, load_in_turn, ours, with_hooks
-from speed_ups import NO_DRAFT, PLAIN, Results, report
+from speed_ups import HOOKS, NO_DRAFT, PLAIN, Results, report
 from workloads import prompts, repository
 
 import ngm_onnx
@@ -75,7 +75,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> Results:
         workloads = {
             n: t for n, t in prompts(args.data, not args.tuning).items() if n in (args.workloads or [n])
         }
-    others = {"PyTorch hooks": with_hooks(args.hooks)} if args.hooks else {}
+    others = {HOOKS: with_hooks(args.hooks)} if args.hooks else {}
     if args.gguf:
         others |= LlamaCpp(args.llama_cpp, args.gguf).sides(args.lookup, texts, scratch)
 
@@ -123,8 +123,11 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="for our sides")
     parser.add_argument("--tuning", action="store_true", help="use the prompts that tuned the drafter")
     parser.add_argument("--log", type=Path, help="write every run here as JSON")
+    args = parser.parse_args()
+    if args.temperature and (args.gguf or args.genai or args.hooks):
+        parser.error("only our own sides sample")
     with tempfile.TemporaryDirectory() as scratch:
-        print(report(measure(parser.parse_args(), Path(scratch))))
+        print(report(measure(args, Path(scratch))))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """llama.cpp as a side of the generation benchmark: its server, on this machine, timed by its own clock."""
 
 import json
-import os
 import re
 import socket
 import subprocess
@@ -64,7 +63,7 @@ class LlamaCpp:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         context = (positions // _CONTEXT_STEP + 1) * _CONTEXT_STEP
-        settings = {"model": self.model, "port": port, "threads": os.cpu_count(), "ctx-size": context}
+        settings = {"model": self.model, "port": port, "ctx-size": context}
         settings |= {"host": "127.0.0.1", "parallel": 1, "cache-ram": 0, "flash-attn": "on"}
         flags = [str(word) for name, value in settings.items() for word in (f"--{name}", value)]
         command = [self.programs / "llama-server", "--log-disable", *flags, *options]

@@ -14,6 +14,7 @@ import ngm_onnx
 
 GENAI_DRAFTING = [(3, 4), (3, 8), (4, 8)]
 """Its n-gram sizes and draft lengths."""
+UNTOLD_STOP = -1
 
 
 class Run(NamedTuple):
@@ -62,7 +63,7 @@ def with_genai(model: genai.Model, ids: list[int], most: int, drafting: tuple[in
     while not generator.is_done():
         generator.generate_next_token()
     seconds, tokens = time.perf_counter() - prefilled, generator.get_sequence(0)[len(ids) :].tolist()
-    stop = [-1] * (len(tokens) < most)  # it took a step for the stop token, but leaves it out
+    stop = [UNTOLD_STOP] * (len(tokens) < most)  # it took a step for the stop token, but leaves it out
     return Run(tokens + stop, prefilled - started, seconds)
 
 

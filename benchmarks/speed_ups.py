@@ -5,25 +5,26 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from sides import Run
+from sides import UNTOLD_STOP, Run
 from workloads import TARGETS, loops
 
 from ngm_onnx.cli.shared import table
 
 PLAIN, NO_DRAFT, LLAMA = "ours, one token a step", "ours, --no-draft", "llama.cpp"
+HOOKS = "PyTorch hooks"
 _SAMPLES = 2000
 
 Row = dict[str, Run]
 Results = dict[str, list[Row]]
 
 
-def speed_up(rows: list[Row], side: str, rivals: list[str]) -> np.ndarray:
+def speed_up(rows: list[Row], side: str, rivals: list[str], seed: int) -> np.ndarray:
     """Over the fastest rival, in total time for as many tokens: as measured, then on resampled prompts."""
 
     def seconds(name: str) -> np.ndarray:
         return np.array([row[name].pace * len(row[PLAIN].tokens) for row in rows])
 
-    picks = np.random.default_rng(len(rows[0][PLAIN].tokens)).integers(len(rows), size=(_SAMPLES, len(rows)))
+    picks = np.random.default_rng(seed).integers(len(rows), size=(_SAMPLES, len(rows)))
     picks[0] = np.arange(len(rows))
     return min(map(seconds, rivals), key=sum)[picks].sum(1) / seconds(side)[picks].sum(1)
 
@@ -34,10 +35,14 @@ def cell(samples: np.ndarray) -> str:
 
 def speed_ups(results: Results, title: str, rivals: list[str]) -> str:
     lines = [
-        (f"over {title}", *(f"{name} ({len(rows)})" for name, rows in results.items()), "geometric mean")
+        (
+            f"over {title}",
+            *(f"{name} ({len(rows)})" for name, rows in results.items()),
+            "geometric mean of " + ", ".join(name for name in TARGETS if name in results),
+        )
     ]
     for side in next(iter(results.values()))[0]:
-        ratios = {name: speed_up(rows, side, rivals) for name, rows in results.items()}
+        ratios = {name: speed_up(results[name], side, rivals, seed) for seed, name in enumerate(results)}
         targets = [ratios[name] for name in TARGETS if name in ratios]
         lines.append(
             (side, *map(cell, ratios.values()), cell(np.exp(np.log(targets).mean(0))) if targets else "")
@@ -45,9 +50,15 @@ def speed_ups(results: Results, title: str, rivals: list[str]) -> str:
     return table(lines)
 
 
+def agrees(side: str, tokens: list[int], wanted: list[int]) -> bool:
+    if side == HOOKS:  # it stops early
+        return tokens == wanted[: len(tokens)]
+    return [*tokens[:-1], wanted[-1] if tokens[-1] == UNTOLD_STOP else tokens[-1]] == wanted
+
+
 def summary(rows: list[Row], side: str) -> tuple[str, ...]:
     runs, reference = [row[side] for row in rows], NO_DRAFT if NO_DRAFT in rows[0] else PLAIN
-    same = sum(row[side].tokens[:-1] == row[reference].tokens[: len(row[side].tokens) - 1] for row in rows)
+    same = sum(agrees(side, row[side].tokens, row[reference].tokens) for row in rows)
     pace = sum(run.decode_seconds for run in runs) / sum(len(run.tokens) - 1 for run in runs)
     first = np.mean([run.first_token_seconds for run in runs])
     peak = max(run.peak_bytes or 0 for run in runs)

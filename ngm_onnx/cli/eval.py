@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ngm_onnx.measure.eval.tasks import TaskScore
     from ngm_onnx.measure.statistics import Difference
 
+_TOO_WIDE = 0.2  # nats; such an interval could hide a change of a tenth
 _NO_BASE = "none: the model has no memory, and no --base is given"
 
 
@@ -98,6 +99,8 @@ def _text(args: argparse.Namespace) -> Reply:
         rows.append(("base", _NO_BASE))
     else:
         why = f" (an effect takes a change of {found.threshold:.1%} or more, and an interval without 0)"
+        if found.difference.high - found.difference.low > _TOO_WIDE:
+            why = " (too little text to tell: give more, or raise --max-tokens)"
         rows += [
             ("base", f"{found.base_perplexity:.4f}"),
             ("change", f"{found.difference.as_percent()}, 95% interval"),
@@ -116,7 +119,9 @@ def _text(args: argparse.Namespace) -> Reply:
 
 
 def _share(share: float, base: float | None, difference: "Difference | None") -> str:
-    return f"{share:.1%}" + (f", base {base:.1%}: {difference.as_points()}" if difference else "")
+    return f"{share:.1%}" + (
+        f", base {base:.1%}: {difference.as_points(max(1, share, base or 0))}" if difference else ""
+    )
 
 
 def _tasks(args: argparse.Namespace) -> Reply:

@@ -57,7 +57,7 @@ def add(verbs: Verbs) -> None:
     )
     parser.add_argument("-o", "--output", required=True, metavar="INDEX", help="the folder to write")
     add_force(parser, "an index")
-    add_fields(parser)
+    add_fields(parser, "prompt, question or messages")
     parser.add_argument("--max-new-tokens", type=_positive, metavar="N", help="of each answer; default: 128")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
 

@@ -58,7 +58,9 @@ def add_force(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--force", action="store_true", help=f"replace {what}")
 
 
-def add_fields(parser: argparse.ArgumentParser) -> None:
+def add_fields(
+    parser: argparse.ArgumentParser, usual: str = "the usual ones, such as question,answer"
+) -> None:
     """Which parts of a record are its text, as `args.fields`."""
     parser.add_argument(
         "--field",
@@ -66,7 +68,7 @@ def add_fields(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=lambda names: names.split(","),
         metavar="NAME",
-        help="the JSON, CSV or Parquet fields to read, such as question,answer; default: the usual ones",
+        help=f"the JSON, CSV or Parquet fields to read; default: {usual}",
     )
 
 

@@ -82,7 +82,7 @@ def _speech(args: argparse.Namespace) -> Reply:
             "word errors",
             f"base {done.base_wer:.1%}, default weights {done.default_wer:.1%}, fitted {done.wer:.1%}",
         ),
-        ("the better weights", f"{done.difference.as_points()}: {done.verdict}"),
+        ("the better weights", f"{done.difference.as_points(most=float('inf'))}: {done.verdict}"),
     ]
     ending = f"with the {'fitted' if done.wer < done.default_wer else 'default'} weights.\n{_next_step(args)}"
     ending = "which switches the corpus off." if done.verdict == "worse" else ending

@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from ngm_onnx.corpus.build import build_index_from_ids
 from ngm_onnx.corpus.index import Index
 from ngm_onnx.corpus.store import check_new
+from ngm_onnx.corpus.vocabulary import vocab_size_of
 from ngm_onnx.errors import NgmError
 from ngm_onnx.folders import StrPath
 from ngm_onnx.generation.loop import NEW_TOKENS, Generator
 from ngm_onnx.progress import progress
 from ngm_onnx.text.prompts import Named, read_prompts
+from ngm_onnx.text.tokens import find_tokenizer
 
 _BATCH_POSITIONS = 8192  # bounds the cache
+_BATCH_ROWS = 48  # more are no faster, and an interruption loses the batch in hand
 _SORTED_TOGETHER = 256  # prompts; a run that is cut short has then answered the first, not the shortest
 
 Ids = tuple[int, ...]
@@ -32,7 +36,7 @@ def index_answers(
 ) -> Index:
     """Index the greedy answer to each prompt in a file. The prompts themselves are not stored.
 
-    If it is interrupted, a new index is written from the answers so far, and an existing one stays as it is.
+    If it is cut short, a new index is written from the answers so far, and an existing one stays as it is.
     """
     check_new(Path(output), force, [Path(prompts)])
     is_new, named = not Path(output).exists(), read_prompts(Path(prompts), fields)
@@ -41,22 +45,31 @@ def index_answers(
         raise NgmError("an encoder-decoder is not drafted, so it has no use for a draft corpus")
     names = _encoded(generator, named, raw)
     answers: dict[Ids, list[int]] = {}
-    interruptions: list[KeyboardInterrupt] = []
+    log = logging.getLogger(__name__)
+    causes: list[BaseException] = []
+    folder = generator.runner.files.folder
+    vocabulary = vocab_size_of(find_tokenizer(folder))
 
     def documents() -> Iterator[tuple[str, list[int]]]:
         """Runs once the output is known to be writable."""
         try:
             _answer(generator, list(names), max_new_tokens, answers)
-        except KeyboardInterrupt as interruption:
+        except (KeyboardInterrupt, MemoryError, NgmError) as cause:
             if not (is_new and any(answers.values())):
+                log.warning("stopped after %d answers; %s was not written", len(answers), output)
                 raise
-            interruptions.append(interruption)
-        yield from ((name, answers[ids]) for ids, name in names.items() if answers.get(ids))
+            causes.append(cause)
+        if not any(answers.values()):
+            raise NgmError("the model's answer to every prompt is empty" + "; try without --raw" * raw)
+        for prompt, name in names.items():
+            # A model may have more logits than its tokenizer has tokens.
+            if ids := list(takewhile(lambda id_: id_ < vocabulary, answers.get(prompt, ()))):
+                yield name, ids
 
-    index = build_index_from_ids(documents(), generator.runner.files.folder, output, force=force)
-    if interruptions:
-        logging.getLogger(__name__).warning("%s holds the %d answers so far", output, index.num_documents)
-        raise interruptions[0]
+    index = build_index_from_ids(documents(), folder, output, force=force)
+    if causes:
+        log.warning("%s holds the %d answers so far", output, index.num_documents)
+        raise causes[0]
     return index
 
 
@@ -85,6 +98,7 @@ def _batches(prompts: list[Ids], new_tokens: int) -> Iterator[list[Ids]]:
     for start in range(0, len(prompts), _SORTED_TOGETHER):
         waiting = sorted(prompts[start : start + _SORTED_TOGETHER], key=len, reverse=True)
         while waiting:
-            rows = max(_BATCH_POSITIONS // max(len(waiting[0]) + new_tokens, 1), 1)
+            rows_that_fit = _BATCH_POSITIONS // max(len(waiting[0]) + new_tokens, 1)
+            rows = min(max(rows_that_fit, 1), _BATCH_ROWS)
             yield waiting[:rows]
             del waiting[:rows]

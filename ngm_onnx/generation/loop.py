@@ -1,5 +1,6 @@
 """`generate`: the decoding loop."""
 
+import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from ngm_onnx.generation.sampling import Sampling
 from ngm_onnx.generation.sources import Sources
 from ngm_onnx.generation.steps import Steps
 from ngm_onnx.passes.settings import checked_strength
+from ngm_onnx.passes.stored_corpus import lookup_in
 from ngm_onnx.runtime.decoding import Decoding
 from ngm_onnx.runtime.feeds import Encoded
 from ngm_onnx.runtime.runner import Runner
@@ -53,9 +55,10 @@ class Generator:
             raise NgmError("this decoder takes inputs_embeds; run it in the app that makes them")
         self.chat = Chat(self.runner.files.folder)
         self.reader = Reader(self.runner, self.chat) if self.runner.has_encoder else None
-        if corpus is not None:
+        self._may_waste_corpus = corpus is not None
+        if corpus is not None and not self.reader:
             corpus.check_tokenizer(self.runner.files.folder)
-        self._drafter = Drafter(Guesser(corpus, self.runner.corpus))
+        self._drafter = Drafter(Guesser(corpus, lookup_in(self.runner.corpus_tables)))
         self._remember = remember
 
     def forget(self) -> None:
@@ -182,12 +185,18 @@ class Generator:
             return draft is None or draft, False
         if sampling.temperature and not draft:  # too few guesses would be taken to pay for filled steps
             return False, False
-        return self._least_step is not None if draft is None else draft, self._least_step == 2
+        can_agree, fills = self._least_step is not None, self._least_step == 2
+        return (can_agree if draft is None else draft), fills
 
     def _run(self, rows: list[Row], draft: bool | None) -> None:
+        started, width = time.perf_counter(), max(len(row.ids) for row in rows)
         can_draft = len(rows) == 1 and self.runner.can_split and self.runner.gives_all_logits
         drafts, fills = self._plan(rows[0].sampling, draft) if can_draft else (False, False)
-        started, width = time.perf_counter(), max(len(row.ids) for row in rows)
+        if self._may_waste_corpus and not drafts:
+            self._may_waste_corpus = False  # once is enough
+            logging.getLogger(__name__).warning(
+                "drafting is off for this run, so the draft corpus is not used"
+            )
         decoding = self._start(width + max(row.limit for row in rows), len(rows), rows[0].encoded)
         for row, logits in zip(rows, self._prefill(decoding, [row.ids for row in rows]), strict=True):
             row.take(logits[-1])

@@ -31,9 +31,10 @@ class Difference:
         digits = 2 if high - low >= 0.1 else 4
         return f"{mean:+.{digits}f}% [{low:+.{digits}f}, {high:+.{digits}f}]"
 
-    def as_points(self) -> str:
-        """A difference of two shares."""
-        return f"{100 * self.mean:+.1f} points [{100 * self.low:+.1f}, {100 * self.high:+.1f}]"
+    def as_points(self, most: float = 1.0) -> str:
+        """A difference of two shares, each from 0 to `most`."""
+        low, high = 100 * np.clip([self.low, self.high], -most, most)
+        return f"{100 * self.mean:+.1f} points [{low:+.1f}, {high:+.1f}]"
 
 
 def over_tokens(differences: np.ndarray) -> Difference:

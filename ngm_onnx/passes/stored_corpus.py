@@ -16,22 +16,26 @@ TABLE = "corpus/{}"
 NAMES_FILE = "ngm_onnx.documents.json"
 """Beside the configs: the names of the corpus's documents. No host needs it."""
 
-
-def stored_table(model: ir.Model, name: str) -> np.ndarray | None:
-    table = model.graph.initializers.get(PREFIX + TABLE.format(name))
-    return None if table is None or table.const_value is None else table.const_value.numpy()
+Stored = dict[str, ir.TensorProtocol]
 
 
-def stored_lookup(model: ir.Model) -> TableLookup | None:
-    """None if the model has no corpus, or one of format 1, whose tables are others."""
-    tables = [table for name in TableLookup._fields if (table := stored_table(model, name)) is not None]
-    return TableLookup(*tables) if len(tables) == len(TableLookup._fields) else None
+def stored_tables(model: ir.Model) -> Stored:
+    """Those that are read outside the graph, by name. None is read or mapped yet."""
+    values = {name: model.graph.initializers.get(PREFIX + TABLE.format(name)) for name in TableLookup._fields}
+    return {name: value.const_value for name, value in values.items() if value and value.const_value}
+
+
+def lookup_in(tables: Stored) -> TableLookup | None:
+    """None if there is no corpus, or one of format 1, whose tables are others."""
+    if len(tables) < len(TableLookup._fields):
+        return None
+    return TableLookup(**{name: table.numpy() for name, table in tables.items()})
 
 
 def stored_documents(model: ir.Model) -> list[np.ndarray]:
     """Each document's ids; none if the model has no corpus."""
-    tokens = stored_table(model, "tokens")
-    return [] if tokens is None else split_documents(tokens[MAX_LENGTH:].astype(np.int32), SEPARATOR)
+    tokens = stored_tables(model).get("tokens")
+    return [] if tokens is None else split_documents(tokens.numpy()[MAX_LENGTH:].astype(np.int32), SEPARATOR)
 
 
 def named_documents(files: ModelFiles, model: ir.Model) -> list[tuple[str, np.ndarray]]:

@@ -15,7 +15,7 @@ from ngm_onnx.decoder.memory import STRENGTH
 from ngm_onnx.errors import NgmError, refusing
 from ngm_onnx.folders import StrPath
 from ngm_onnx.passes import head
-from ngm_onnx.passes.stored_corpus import stored_lookup
+from ngm_onnx.passes.stored_corpus import stored_tables
 from ngm_onnx.runtime import capture, traits
 from ngm_onnx.runtime.cache import Layout
 from ngm_onnx.runtime.decoding import Decoding
@@ -59,8 +59,7 @@ class Runner:
         self.strength = _require_strength(loaded.graph)
         """The corpus's own, if it is an input."""
         self.session = self._open(loaded, options)
-        self.corpus = stored_lookup(loaded)
-        """The model's own, to draft from. Its tables stay in their file."""
+        self.corpus_tables = stored_tables(loaded)
         self.captures = device != "cpu" and captures_graphs(self.session, device)
         """Whether short steps are captured once on the GPU, and then replayed."""
 

@@ -20,13 +20,13 @@ Named = tuple[str, str | list[Message]]
 def read_prompts(path: Path, fields: Sequence[str] | None = None) -> list[Named]:
     """Blank ones are left out. A conversation loses the answers at its end."""
     if not path.is_file():
-        raise NgmError(f"{path} is no file of prompts" if path.exists() else f"{path} does not exist")
+        raise NgmError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     markup.refuse_office_file(path)
     if suffix_of(path) in records.SUFFIXES:
         with naming_extras():
             prompts = list(_records(path, fields or _usual_field(path)))
     elif fields:
-        raise NgmError(f"--field is for {', '.join(records.SUFFIXES)} files, and {path} is none")
+        raise NgmError(f"--field is for {', '.join(records.SUFFIXES)} files; {path} is read line by line")
     elif suffix_of(path) in rich.READERS:
         raise NgmError(f"{path} is a document; give a text file with one prompt on each line, or JSON Lines")
     else:

@@ -8,6 +8,7 @@ import ngm_onnx
 from ngm_onnx import Generator, NgmError
 from ngm_onnx.cli import main
 from ngm_onnx.generation import answers
+from ngm_onnx.generation.rows import Generation
 
 PROMPTS = ["the cat sat on the mat and then", "a dog", "one two three", "a dog", "why"]
 
@@ -36,12 +37,12 @@ def test_it_holds_each_distinct_prompts_answer_and_nothing_else(model, prompts, 
     assert {name: ids.tolist() for name, ids in ngm_onnx.Index(tmp_path / "index").each_document()} == wanted
 
 
-def interrupt_the_second_batch(monkeypatch):
+def interrupt_the_second_batch(monkeypatch, cause=KeyboardInterrupt):
     calls, generate = [], Generator.generate_batch
 
     def counted(self, batch, **options):
         if calls:
-            raise KeyboardInterrupt
+            raise cause
         calls.append(len(batch))
         return generate(self, batch, **options)
 
@@ -49,9 +50,10 @@ def interrupt_the_second_batch(monkeypatch):
     return calls
 
 
-def test_an_interruption_keeps_the_answers_so_far(model, prompts, tmp_path, monkeypatch):
-    calls = interrupt_the_second_batch(monkeypatch)
-    with pytest.raises(KeyboardInterrupt):
+@pytest.mark.parametrize("cause", [KeyboardInterrupt, MemoryError, NgmError])
+def test_an_interruption_keeps_the_answers_so_far(model, prompts, tmp_path, monkeypatch, cause):
+    calls = interrupt_the_second_batch(monkeypatch, cause)
+    with pytest.raises(cause):
         ngm_onnx.index_answers(model, prompts, tmp_path / "index", max_new_tokens=12, raw=True)
     assert 0 < ngm_onnx.Index(tmp_path / "index").num_documents == calls[0] < 4
 
@@ -64,6 +66,20 @@ def test_but_never_in_place_of_an_index(model, prompts, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         ngm_onnx.index_answers(model, prompts, old.path, max_new_tokens=12, raw=True, force=True)
     assert [entry.name for entry in ngm_onnx.Index(old.path).documents()] == ["old"]
+
+
+def test_an_answer_ends_before_an_id_that_the_tokenizer_lacks(model, prompts, tmp_path, monkeypatch):
+    answer = Generation(token_ids=[5, 6, 9999, 7])
+    monkeypatch.setattr(Generator, "generate_batch", lambda _, batch, **__: [answer] * len(batch))
+    index = ngm_onnx.index_answers(model, prompts, tmp_path / "index")
+    assert [ids.tolist() for _, ids in index.each_document()] == [[5, 6]] * 4
+
+
+def test_empty_answers_are_named_as_the_cause(model, prompts, tmp_path, monkeypatch):
+    answer = Generation(token_ids=[2], stop_reason="stop")
+    monkeypatch.setattr(Generator, "generate_batch", lambda _, batch, **__: [answer] * len(batch))
+    with pytest.raises(NgmError, match="every prompt is empty; try without --raw"):
+        ngm_onnx.index_answers(model, prompts, tmp_path / "index", raw=True)
 
 
 def test_a_bad_prompt_is_named_before_any_is_answered(model, prompts, tmp_path, monkeypatch):

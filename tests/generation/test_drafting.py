@@ -130,6 +130,15 @@ def test_a_free_place_takes_the_best_guess_however_poor():
     assert (drafter.propose(9), drafter.propose(0)) == ([6], [])
 
 
+def test_a_draft_corpus_that_is_not_used_is_mentioned_once(zoo, tmp_path, caplog):
+    index = ngm_onnx.build_index_from_ids([("a", IDS)], zoo.model("llama"), tmp_path / "index")
+    generator, said = Generator(zoo.model("llama"), draft_corpus=index.path), []
+    for draft in (None, False, False):
+        generator.generate(IDS, max_new_tokens=2, draft=draft)
+        said.append(caplog.text.count("the draft corpus is not used"))
+    assert said == [0, 1, 1]
+
+
 def test_a_draft_corpus_must_have_the_same_tokenizer(zoo, tmp_path):
     index = ngm_onnx.build_index_from_ids([("a", IDS)], zoo.model("llama"), tmp_path / "index")
     other = zoo.copy("llama", "optimum", tmp_path / "other").with_name("tokenizer.json")

@@ -10,6 +10,7 @@ import ngm_onnx
 from ngm_onnx import NgmError, Runner
 from ngm_onnx.cli import main
 from ngm_onnx.measure import scoring
+from ngm_onnx.measure.statistics import Difference
 from ngm_onnx.measure.windows import halves, sample_windows
 from tests import parity
 from tests.driver import Driver
@@ -99,6 +100,16 @@ def test_a_wrecked_model_is_worse_than_its_recovered_base(model, text, tmp_path,
     assert (found["verdict"], reverse.verdict) == ("worse", "better")
     assert found["base_perplexity"] == pytest.approx(reverse.perplexity)
     assert found["top1_changed"] > 0.2
+
+
+def test_a_wide_interval_asks_for_more_text(model, text, monkeypatch, capsys):
+    for margin, too_little in ((0.01, False), (5, True)):
+        interval = Difference(0, -margin, margin)
+        monkeypatch.setattr("ngm_onnx.measure.eval.perplexity.over_tokens", lambda _, it=interval: it)
+        assert (
+            main(["eval", str(model), "--base", str(model), "--text", str(text), "--max-tokens", "150"]) == 0
+        )
+        assert ("too little text to tell" in capsys.readouterr().out) == too_little
 
 
 def test_the_command_says_that_it_sampled_and_needs_no_torch(model, text):

@@ -46,3 +46,7 @@ def test_few_wins_prove_nothing(wins, verdict):
 )
 def test_a_verdict_takes_both_certainty_and_size(difference, verdict):
     assert difference.verdict() == verdict
+
+
+def test_an_interval_in_points_stays_among_the_possible_differences():
+    assert Difference(0.28, -1.87, 2.44).as_points() == "+28.0 points [-100.0, +100.0]"
