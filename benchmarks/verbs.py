@@ -2,7 +2,7 @@
 
     python benchmarks/verbs.py DATA MODEL WHISPER MANIFEST [VERB...]
 
-MODEL and WHISPER have no memory, and MANIFEST lists 100 clips or more. Each time is one run.
+MODEL and WHISPER have no memory, and MANIFEST lists 120 clips or more. Each time is one run.
 """
 
 import json
@@ -114,7 +114,7 @@ def prepare(data: Path, model: Path, whisper: Path, manifest: Path, size: int) -
     Path("index.txt").write_text(wiki[: 20_000 * size], encoding="utf-8")
     words = sorted({word for word in wiki.split() if word.isalpha()}, key=lambda word: (-len(word), word))
     Path("terms.txt").write_text("\n".join(words[: 500 * size]), encoding="utf-8")
-    for name, count in (("clips.jsonl", size), ("more-clips.jsonl", 5 * size)):
+    for name, count in (("clips.jsonl", size), ("more-clips.jsonl", 6 * size)):
         lines = (json.dumps({"audio": str(audio), "text": text}) for audio, text in clips[:count])
         Path(name).write_text("\n".join(lines), encoding="utf-8")
     sounds = [soundfile.read(audio) for audio, _ in clips[:size]]

@@ -62,7 +62,8 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         if not (folder / MANIFEST).is_file():
-            raise NgmError(f"{folder} is not an index: it has no {MANIFEST}; make one with `index build`")
+            makers = "`index build` or `index answers`"
+            raise NgmError(f"{folder} is not an index: it has no {MANIFEST}; make one with {makers}")
         fields = read_json(folder / MANIFEST)
         check_format(f"the index {folder}", fields.get("version"), VERSION)
         try:
