@@ -26,14 +26,16 @@ class Steps:
 
     def run(self, drafter: Drafter | None) -> int:
         """Finish the row. Returns the number of steps."""
-        row, steps = self.row, 0
+        row, steps, ahead = self.row, 0, None
         if drafter:
             drafter.start(row.ids, free=int(self.fills))
         while not row.done:
             steps, known = steps + 1, len(row.ids)
-            wanted = row.limit - len(row.result.token_ids) - 1
-            draft = drafter.propose(min(wanted, self._room)) if drafter else []
-            seconds = self._verify(draft)
+            most = min(row.limit - len(row.result.token_ids) - 1, self._room)
+            draft = drafter.propose(most) if drafter else []
+            if drafter and self.fills and not draft and most > 0 and ahead is not None:
+                draft = [_hunch(ahead, row.ids[-1])]
+            seconds, ahead = self._verify(draft)
             if drafter:
                 drafter.observe(len(draft), row.ids[known:], seconds)
         return steps
@@ -43,8 +45,11 @@ class Steps:
         """For drafted tokens. No filler fits after the context's last position, so that always runs alone."""
         return (self.context_length or sys.maxsize) - len(self.row.ids) - self.fills
 
-    def _verify(self, draft: list[int]) -> float:
-        """Take tokens up to the first that was not drafted. Returns the seconds that the model took."""
+    def _verify(self, draft: list[int]) -> tuple[float, np.ndarray]:
+        """Take tokens up to the first that was not drafted.
+
+        Returns the seconds that the model took, and the logits after the rejected token, or else the last.
+        """
         row, started = self.row, time.perf_counter()
         filler = [_FILLER] if self.fills and not draft and self._room >= 0 else []
         logits = self.decoding.step(np.array([[row.ids[-1], *draft, *filler]]))[0]
@@ -54,4 +59,14 @@ class Steps:
                 break
         started = time.perf_counter()
         self.decoding.rewind(len(row.ids) - 1)
-        return seconds + time.perf_counter() - started
+        return seconds + time.perf_counter() - started, logits[min(position + 1, len(logits) - 1)]
+
+
+def _hunch(ahead: np.ndarray, taken: int) -> int:
+    """What would have followed a rejected token follows the one taken in its place one time in ten.
+
+    That is too seldom to pay for a longer step, but better than a filler.
+    """
+    ahead = ahead.copy()
+    ahead[taken] = -np.inf
+    return int(ahead.argmax())

@@ -6,6 +6,7 @@ import pytest
 import ngm_onnx
 from ngm_onnx import Generator
 from ngm_onnx.generation.agreement import least_step
+from ngm_onnx.generation.guessing import Guesser
 from ngm_onnx.generation.rows import Row
 from ngm_onnx.runtime.decoding import Decoding
 from tests.generation.test_drafting import LONG, Scripted
@@ -59,6 +60,16 @@ def test_it_holds_for_a_real_model_across_the_attention_kernels_blocks(zoo, logi
     generator = Generator(zoo.model("smollm2", "genai-int4"))
     prompt = generator.chat.encode("The quick brown fox jumps over the lazy dog. " * 60, raw=True)[:500]
     assert_drafts_change_no_bit(logits_of, generator, prompt, **LONG)
+
+
+@pytest.mark.real
+def test_with_no_guess_the_models_own_hunches_save_steps_and_change_no_bit(zoo, logits_of, monkeypatch):
+    monkeypatch.setattr(Guesser, "best", lambda *_: None)
+    generator, prompt = Generator(zoo.model("smollm2", "genai-int4")), "Why do cats purr?"
+    plain, wanted = logits_of(generator, prompt, draft=False)
+    drafted, logits = logits_of(generator, prompt)
+    assert np.array_equal(logits, wanted)
+    assert drafted.steps < plain.steps
 
 
 def disturb(monkeypatch, lengths):
